@@ -1,0 +1,21 @@
+# @package _global_
+# A tiny model learns what to remember, in minutes on a CPU, with nothing to download.
+defaults:
+  - override /protocol: demo
+  - _self_
+
+demo: true
+model: ${save_path}/world/model
+save_path: checkpoints/demo-seed${seed}
+device: cpu
+steps: 120
+save_every: 40
+data:
+  train: ${save_path}/world/train.jsonl
+  test: ${save_path}/world/held_out.jsonl
+retriever:
+  corpus: ${save_path}/world/corpus.jsonl
+sampler: {engine: transformers}
+rollout: {questions: 16, group_size: 8, save_every: 10}
+learner: {learning_rate: 2.0e-4, micro_batch_tokens: 4096, activation_checkpointing: false}
+sft: {steps: 1000, teacher: demo, demonstrations: 8000, batch_size: 16, learning_rate: 3.0e-3}

@@ -1,0 +1,19 @@
+# @package _global_
+# The paper's run, on 8 H100s: one epoch of NQ and HotpotQA.
+model: Qwen/Qwen2.5-3B-Instruct
+save_path: checkpoints/MemSearcher-3B
+device: cuda
+steps: null
+save_every: 20
+data:
+  train: ${data.dir}/nq+hotpotqa_train_converted.parquet
+cluster: {nodes: 1, ranks_per_node: 8}
+protocol: {missing_memory: stop}
+rollout:
+  questions: 256
+  group_size: 5
+  sampling: {temperature: 1.0, top_p: 0.99, top_k: 10000}
+  save_every: 10
+reward: paper
+loss: {clip: 0.2, dual_clip: 3.0, kl_coef: 0.001, kl_clamp: 10.0, entropy_coef: 0.001}
+learner: {learning_rate: 1.0e-6, weight_decay: 0.01, max_grad_norm: 1.0, contexts_per_update: 640}

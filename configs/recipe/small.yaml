@@ -1,0 +1,21 @@
+# @package _global_
+# Real questions, real passages and a real model, at a size that a CPU can train. data/README.md has the layout.
+defaults:
+  - override /protocol: brief
+  - _self_
+
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+save_path: checkpoints/small
+steps: 6
+save_every: 3
+data:
+  train: ${data.dir}/train
+  test: ${data.dir}/benchmarks
+  test_limit: 20
+retriever:
+  corpus: ${data.dir}/corpus.jsonl
+  encoder: intfloat/e5-small-v2
+  vectors: ${data.dir}/e5_Flat.index
+rollout: {questions: 12, group_size: 4}
+learner: {learning_rate: 1.0e-5, micro_batch_tokens: 1024, activation_checkpointing: false}
+sft: {steps: 100, demonstrations: 400, batch_size: 4, learning_rate: 2.0e-4}

@@ -1,0 +1,76 @@
+# Every training setting. A recipe changes some of them, and `key=value` on the command line changes any.
+defaults:
+  - _self_
+  - protocol: default
+  - recipe: paper_3b
+
+model: ???            # A Hugging Face name or folder: a dense Qwen2, Qwen3 or Llama with a chat template.
+save_path: ???        # The run folder. The same command resumes from its last checkpoint.
+seed: 0
+steps: null           # GRPO steps; null is one epoch.
+save_every: 20        # Steps between checkpoints. The last step is always saved.
+device: auto          # cuda, cpu, or auto for cuda where there is a GPU.
+precision: auto       # Of the arithmetic; auto is bfloat16 on cuda and float32 on cpu. Weights are float32.
+demo: false           # Generate the demo world and an untrained tiny model in save_path/world.
+
+logger: [console, tensorboard]   # metrics.jsonl is always written.
+project_name: memsearcher        # Events go to save_path/tensorboard/project_name/experiment_name.
+experiment_name: run
+
+data:
+  dir: data           # Only a prefix for the paths that recipes give.
+  train: ???          # Question files, or folders of them.
+  test: []            # Held-out questions, answered greedily before and after GRPO.
+  test_limit: null    # The first N of each test file.
+
+retriever:            # The first of url, index and corpus that is set is used.
+  url: null           # A running search server.
+  index: null         # An index folder, served on loopback for the length of the run.
+  corpus: null        # A corpus, first indexed into save_path/index with the next two settings.
+  encoder: bm25       # Or an E5 model.
+  vectors: null       # That encoder's ready-made FAISS flat index over the corpus.
+
+cluster:
+  nodes: 1            # More than 1 needs RAY_ADDRESS.
+  ranks_per_node: 1   # Learner ranks; on cuda, a GPU each.
+  threads: null       # For each CPU rank or sampler; null shares out the cores.
+
+sampler:
+  engine: auto            # vllm, transformers, or auto for vllm where it is installed.
+  tensor_parallel: 1      # GPUs to each vLLM engine.
+  gpus: 0                 # GPUs for sampling alone. With 0, engines share the learner's and sleep while it learns.
+  gpu_memory_share: 0.6   # Of each GPU, for vLLM.
+  cpu_cache_gib: 2        # vLLM's KV cache on a CPU.
+
+rollout:
+  questions: 256      # In each step.
+  group_size: 5       # Attempts at each question.
+  sampling: {temperature: 1.0, top_p: 1.0, top_k: 0}   # top_k 0 is off.
+  save_every: 1       # Steps between files in save_path/rollout; 0 saves none.
+
+reward: monotone          # Or paper. docs/method.md has both rules.
+advantage_contexts: all   # Or last: an ablation in which earlier contexts get an advantage of 0.
+
+loss:
+  clip: 0.2
+  dual_clip: 3.0
+  kl_coef: 0.001      # With 0, no reference model is loaded.
+  kl_clamp: 10.0
+  entropy_coef: 0.001
+  denominator: tokens # One for a whole optimiser step: its sampled tokens, or its contexts.
+
+learner:
+  learning_rate: 1.0e-6       # AdamW, constant.
+  weight_decay: 0.01
+  max_grad_norm: 1.0
+  contexts_per_update: 640    # A step is cut into near-equal optimiser steps of about this size.
+  micro_batch_tokens: 16384   # In one pass of one rank. It changes memory and speed, never the gradient.
+  activation_checkpointing: true
+  max_skipped_updates: 3      # Stop after this many non-finite gradients in a row.
+
+sft:                      # The warm start, before GRPO.
+  steps: 0                # 0 starts GRPO from the model as it is.
+  teacher: evidence       # Or demo.
+  demonstrations: 1000    # At most this many, a training question each.
+  batch_size: 16          # Demonstrations in a step.
+  learning_rate: 1.0e-5   # The peak: it rises for a twentieth of the steps, then falls to 0.

@@ -1,0 +1,1 @@
+"""Trajectories, protocols, parsing and the one agent loop. Standard library only."""

@@ -1,0 +1,48 @@
+"""What the agent loop needs from an engine and from a retriever."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+from memsearcher.agent.trajectory import Passage
+from memsearcher.errors import require
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0  # 0 is greedy.
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token.
+
+    def __post_init__(self) -> None:
+        require(0 <= self.temperature < math.inf, "temperature must be 0 or more")
+        require(0 < self.top_p <= 1, "top_p must be above 0 and at most 1")
+        require(self.top_k >= 0, "top_k must be 0 (off) or more")
+
+
+GREEDY = Sampling()
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt_ids: tuple[int, ...]
+    max_tokens: int
+    stop_ids: frozenset[int]
+    sampling: Sampling
+    seed: int
+
+
+@dataclass(frozen=True)
+class Completion:
+    token_ids: list[int]  # With the stop token, if one was sampled.
+    logprobs: list[float]  # At the sampling temperature (1 if greedy), before top-p and top-k.
+
+
+class Sampler(Protocol):
+    async def sample(self, request: Request) -> Completion: ...
+
+
+class Searcher(Protocol):
+    async def search(self, query: str, top_n: int) -> list[Passage]:
+        """The best passages first. Raises `ServiceError` if the retriever fails."""
+        ...

@@ -1,0 +1,83 @@
+"""What one attempt at a question leaves behind."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+@dataclass(frozen=True)
+class Passage:
+    id: str
+    contents: str  # A title line, then the text, as in wiki-18.
+
+    @property
+    def title(self) -> str:
+        line, newline, _ = self.contents.partition("\n")
+        quoted = len(line) > 1 and line[0] == line[-1] == '"'
+        return (line[1:-1] if quoted else line) if newline else ""
+
+    @property
+    def text(self) -> str:
+        return self.contents.split("\n", 1)[-1]
+
+
+@dataclass(frozen=True)
+class Search:
+    """One tool call. If the policy got it wrong, `error` is what it was told instead of passages."""
+
+    query: str | None
+    passages: list[Passage]
+    error: str | None = None
+
+
+@dataclass
+class Context:
+    """The tokens of one turn. Sampled ids are kept as sampled: decoding and encoding again can change them."""
+
+    token_ids: list[int] = field(default_factory=list)
+    loss_mask: list[bool] = field(default_factory=list)  # True where the policy wrote the token.
+    logprobs: list[float] = field(default_factory=list)  # The sampler's, one for each True.
+
+    def add_given(self, token_ids: list[int]) -> None:
+        self.token_ids += token_ids
+        self.loss_mask += [False] * len(token_ids)
+
+    def add_sampled(self, token_ids: list[int], logprobs: list[float]) -> None:
+        self.token_ids += token_ids
+        self.loss_mask += [True] * len(token_ids)
+        self.logprobs += logprobs
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    ended: bool  # False if a token limit cut it.
+
+
+@dataclass
+class Turn:
+    """A fresh context: the model sees the question and its memory, never the earlier turns."""
+
+    context: Context = field(default_factory=Context)
+    replies: list[Reply] = field(default_factory=list)  # The action, and after a search the memory update.
+    searches: list[Search] = field(default_factory=list)
+    memory: str | None = None  # What this turn wrote, if anything.
+    memory_tokens: int = 0
+    cuts: list[str] = field(default_factory=list)  # A "question", "passage" or "memory" for each text cut to budget.
+
+
+class StopReason(StrEnum):
+    ANSWERED = "answered"
+    NO_ANSWER = "no_answer"  # The reply held neither a call nor a readable box.
+    REPLY_CUT = "reply_cut"
+    NO_MEMORY = "no_memory"
+    OVERFLOW = "overflow"
+    OUT_OF_TURNS = "out_of_turns"
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One attempt at a question. In training, all its contexts share one advantage."""
+
+    turns: list[Turn]
+    stop_reason: StopReason
+    answer: str | None = None

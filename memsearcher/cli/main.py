@@ -1,0 +1,54 @@
+"""The entry point. An error that the user can fix is one message on stderr, with no traceback."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from memsearcher.cli.parser import build_parser
+from memsearcher.errors import UserError
+
+_EXTRA_MODULES = {
+    *("torch", "transformers", "tokenizers", "safetensors", "jinja2"),
+    *("faiss", "bm25s", "fastapi", "uvicorn", "ray", "tensorboard"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    _log_to_stderr()
+    try:
+        arguments.run(arguments)
+    except UserError as error:
+        return _refuse(str(error))
+    except ModuleNotFoundError as error:
+        if (module := str(error.name).partition(".")[0]) not in _EXTRA_MODULES:
+            raise
+        return _refuse(
+            f'{module} is not installed. Run `pip install ".[{arguments.extra}]"` in a checkout, '
+            f"or add [{arguments.extra}] to the wheel or URL that you installed from."
+        )
+    except OSError as error:
+        if error.filename is None:
+            raise
+        return _refuse(f"{error.filename}: {error.strerror}. Check the path, its permissions and the free space.")
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s  %(message)s", "%H:%M:%S"))
+    logger = logging.getLogger("memsearcher")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+
+
+def _refuse(message: str) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return 1

@@ -1,0 +1,1 @@
+"""Reading questions and corpora, and generating the demo world."""

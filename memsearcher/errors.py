@@ -1,0 +1,15 @@
+"""Errors that reach the user as one message, without a traceback."""
+
+
+class UserError(Exception):
+    """Something that the user can fix. The message names the cause and the fix."""
+
+
+class ServiceError(UserError):
+    """A retriever or an engine failed. It must never become an observation, a reward or a wrong answer."""
+
+
+def require(condition: object, message: str) -> None:
+    """Check a field of a settings dataclass. The config loader adds where the value came from."""
+    if not condition:
+        raise ValueError(message)

@@ -1,0 +1,1 @@
+"""Running an agent over question files and scoring it."""

@@ -1,0 +1,87 @@
+"""Merging a checkpoint's shards into a Hugging Face model, written beside them."""
+
+import json
+import logging
+import pickle
+import shutil
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from huggingface_hub import save_torch_state_dict
+from transformers import AutoConfig
+
+from memsearcher.agent.protocol import PROTOCOL_FILE
+from memsearcher.errors import UserError
+from memsearcher.files import read_record
+from memsearcher.learning.checkpoints import ACTOR, MANIFEST, MODEL_FILES, copy_model_files, damaged, load_shards
+from memsearcher.learning.settings import Precision
+
+log = logging.getLogger(__name__)
+
+
+def is_merged(folder: Path) -> bool:
+    return (folder / "config.json").is_file()
+
+
+def merge(folder: Path, precision: Precision | None = None, config_folder: Path | None = None) -> None:
+    """Export `folder/actor` into `folder`, by default in the precision that the run computed in."""
+    actor = folder / ACTOR
+    if not (actor / MANIFEST).is_file():
+        raise UserError(f"{actor} has no {MANIFEST}. Only checkpoints written by `memsearcher train` can be merged.")
+    trained_in = read_record(actor / MANIFEST)["precision"]
+    precision = precision or trained_in
+    source = config_folder or actor / MODEL_FILES
+    if not (source / "config.json").is_file():
+        raise UserError(f"{source} has no config.json. Set HF_CONFIG_DIR or --config-dir to the start model's folder.")
+    if not any(source.glob("tokenizer*")):
+        log.warning(
+            "%s has no tokenizer, so the merged model has none. Copy the start model's into %s.", source, folder
+        )
+
+    weights = _read_weights(actor, getattr(torch, precision))
+    if AutoConfig.from_pretrained(source).tie_word_embeddings:
+        weights.pop("lm_head.weight", None)
+    with tempfile.TemporaryDirectory(prefix=".merge-", dir=folder) as name:
+        scratch = Path(name)
+        save_torch_state_dict(weights, scratch)
+        copy_model_files(source, scratch)
+        _amend_config(scratch / "config.json", precision)
+        shutil.copyfile(actor / PROTOCOL_FILE, scratch / PROTOCOL_FILE)
+        # config.json goes first and comes back last, so a half-written export never loads.
+        for stale in [folder / "config.json", *folder.glob("model*.safetensors*")]:
+            stale.unlink(missing_ok=True)
+        for file in sorted(scratch.iterdir(), key=lambda file: file.name == "config.json"):
+            shutil.copymode(actor / MANIFEST, file)  # safetensors makes its files readable by the owner only.
+            file.replace(folder / file.name)
+    log.info("Merged %s (%s)", folder, precision)
+
+
+def _read_weights(actor: Path, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    try:
+        stored = dcp.FileSystemReader(actor).read_metadata().state_dict_metadata
+    except (OSError, EOFError, pickle.UnpicklingError) as error:
+        raise damaged(actor, error) from error
+    weights = {
+        name.removeprefix("model."): torch.empty(entry.size, dtype=dtype)
+        for name, entry in stored.items()
+        if name.startswith("model.") and isinstance(entry, dcp.TensorStorageMetadata)
+    }
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        load_shards({"model": weights}, actor, no_dist=True)
+    return weights
+
+
+def _amend_config(path: Path, precision: str) -> None:
+    """State the weights' precision, and repeat RoPE settings under the names that transformers 4 reads."""
+    config = json.loads(path.read_bytes())
+    config |= dict.fromkeys(("dtype", "torch_dtype"), precision)
+    rope = config.get("rope_parameters") or {}
+    if "rope_theta" in rope:
+        config.setdefault("rope_theta", rope["rope_theta"])
+        if rope.get("rope_type", "default") != "default":
+            config.setdefault("rope_scaling", rope)
+    path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

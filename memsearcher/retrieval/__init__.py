@@ -1,0 +1,1 @@
+"""Index folders, the search server and its client."""

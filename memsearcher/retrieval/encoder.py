@@ -1,0 +1,52 @@
+"""The E5 encoder: a prefix, mean pooling and L2 normalisation, with the lengths of the public wiki-18 index."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memsearcher.hub import model_folder
+
+_BATCH_SIZE = 32
+
+
+@dataclass(frozen=True)
+class EncoderSettings:
+    model: str
+    query_prefix: str = "query: "
+    passage_prefix: str = "passage: "
+    query_tokens: int = 128
+    passage_tokens: int = 180
+
+
+class Encoder:
+    def __init__(self, settings: EncoderSettings) -> None:
+        import torch
+        from transformers import AutoModel, AutoTokenizer
+
+        folder = model_folder(settings.model)
+        self.settings = settings
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+        model: Any = AutoModel.from_pretrained(folder, dtype=torch.float32)
+        self._model = model.to("cuda" if torch.cuda.is_available() else "cpu").requires_grad_(False)
+        self.dim: int = model.config.hidden_size
+
+    def queries(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        return self._encode([self.settings.query_prefix + text for text in texts], self.settings.query_tokens)
+
+    def passages(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        return self._encode([self.settings.passage_prefix + text for text in texts], self.settings.passage_tokens)
+
+    def _encode(self, texts: list[str], max_tokens: int) -> NDArray[np.float32]:
+        vectors = np.empty((len(texts), self.dim), dtype=np.float32)
+        by_length = sorted(range(len(texts)), key=lambda row: len(texts[row]))
+        for start in range(0, len(texts), _BATCH_SIZE):
+            rows = by_length[start : start + _BATCH_SIZE]
+            batch = self._tokenizer(
+                [texts[row] for row in rows], max_length=max_tokens, truncation=True, padding=True, return_tensors="pt"
+            ).to(self._model.device)
+            states = self._model(**batch).last_hidden_state * batch["attention_mask"][..., None]
+            vectors[rows] = states.sum(dim=1).cpu().numpy()  # The mean's divisor vanishes in the normalisation.
+        return np.divide(vectors, np.linalg.norm(vectors, axis=1, keepdims=True), out=vectors)

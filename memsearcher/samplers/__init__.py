@@ -1,0 +1,1 @@
+"""Engines that sample tokens, a file each, behind `agent.interfaces.Sampler`."""

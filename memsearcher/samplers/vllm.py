@@ -1,0 +1,109 @@
+"""Sampling with vLLM's AsyncLLM, with the prefix cache on and weights that can be replaced in place."""
+
+import itertools
+import os
+from pathlib import Path
+from typing import Any
+
+from memsearcher.agent.interfaces import Completion, Request
+from memsearcher.errors import ServiceError
+from memsearcher.samplers.local import EngineSettings
+
+
+class VLLMSampler:
+    def __init__(self, settings: EngineSettings) -> None:
+        _prepare_environment(settings)  # vLLM reads some of it on import.
+        from vllm import AsyncEngineArgs
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        self.engine: Any = AsyncLLM.from_engine_args(AsyncEngineArgs(**engine_arguments(settings)))
+        self._request_ids = itertools.count()
+
+    async def sample(self, request: Request) -> Completion:
+        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
+
+        parameters = SamplingParams(
+            temperature=request.sampling.temperature,
+            top_p=request.sampling.top_p,
+            top_k=request.sampling.top_k,
+            seed=request.seed,
+            max_tokens=request.max_tokens,
+            stop_token_ids=sorted(request.stop_ids),
+            ignore_eos=True,  # The request's stop ids are the only ones, as with every other sampler.
+            logprobs=0,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        prompt = {"prompt_token_ids": list(request.prompt_ids)}
+        try:
+            results = [r async for r in self.engine.generate(prompt, parameters, str(next(self._request_ids)))]
+        except Exception as error:
+            raise ServiceError(f"vLLM failed: {error!r}. Its own log, above, has the cause.") from error
+        output = results[-1].outputs[0]
+        if output.finish_reason not in ("stop", "length"):
+            raise ServiceError(
+                f"vLLM gave up on a request ({output.finish_reason}). Its own log, above, has the cause."
+            )
+        logprobs = [entry[token].logprob for token, entry in zip(output.token_ids, output.logprobs, strict=True)]
+        return Completion(list(output.token_ids), logprobs)
+
+    async def load_weights(self, folder: Path) -> None:
+        await self.engine.collective_rpc("load_weights_from", args=(str(folder),))
+        await self.forget_prefixes()
+
+    async def forget_prefixes(self) -> None:
+        """Cached prefixes were computed with the old weights, and an update does not drop them."""
+        if not await self.engine.reset_prefix_cache():
+            raise ServiceError("vLLM kept its prefix cache after a weight update, because requests were running.")
+
+    def close(self) -> None:
+        self.engine.shutdown()
+
+
+class WorkerExtension:
+    """vLLM mixes this class into each of its workers."""
+
+    def load_weights_from(self: Any, folder: str) -> None:
+        self.reload_weights(weights_path=folder)
+        if self.device.type == "cpu" and self.model_config.hf_config.tie_word_embeddings:
+            # The CPU backend multiplies by a packed copy of a tied head, which a reload leaves on the old weights.
+            head = self.model_runner.get_model().lm_head
+            head.quant_method.process_weights_after_loading(head)
+
+
+def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
+    arguments: dict[str, Any] = {
+        "model": str(settings.model),
+        "dtype": settings.precision,
+        "max_model_len": settings.max_context_tokens,
+        "tensor_parallel_size": settings.tensor_parallel,
+        "distributed_executor_backend": "mp" if settings.tensor_parallel > 1 else "uni",
+        "enable_prefix_caching": True,
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",  # Keeps the model folder's sampling defaults out.
+        # Raw values ignore the temperature. Processed ones include it, but also what top-p and top-k cut off.
+        "logprobs_mode": "raw_logprobs" if settings.temperature == 1 else "processed_logprobs",
+        "worker_extension_cls": f"{__name__}.{WorkerExtension.__name__}",
+        "disable_log_stats": True,
+    }
+    if settings.device == "cpu":
+        return arguments | {"enforce_eager": True, "kv_cache_memory_bytes": int(settings.cpu_cache_gib * 2**30)}
+    arguments["gpu_memory_utilization"] = settings.gpu_memory_share
+    if settings.weight_transfer:
+        arguments["weight_transfer_config"] = {"backend": settings.weight_transfer}
+        arguments["enable_sleep_mode"] = settings.weight_transfer == "ipc"
+    return arguments
+
+
+def _prepare_environment(settings: EngineSettings) -> None:
+    os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
+    # Without an address, vLLM finds one by opening a socket toward a public DNS server.
+    defaults = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_LOGGING_LEVEL": "WARNING"}
+    if settings.device == "cpu":
+        defaults |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
+    if settings.weight_transfer == "ipc":
+        # CUDA handles hold Python classes, which reach the engine's own process, over a local socket, only as pickles.
+        defaults["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)

@@ -1,0 +1,1 @@
+"""Answer metrics and the reward."""

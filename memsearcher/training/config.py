@@ -1,0 +1,126 @@
+"""The training settings as types. `configs/train.yaml` has their defaults and explains each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter
+
+from memsearcher.agent.interfaces import Sampling
+from memsearcher.agent.protocol import Protocol
+from memsearcher.errors import require
+from memsearcher.files import FORMAT_VERSION
+from memsearcher.learning.settings import LearnerSettings, LossSettings
+from memsearcher.samplers.local import Engine
+from memsearcher.scoring.reward import RewardRule
+from memsearcher.settings import compose_settings, validate
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _as_text(value: Any) -> Any:
+    """Hydra reads `save_path=2026` as a number."""
+    return str(value) if type(value) in (int, float) else value
+
+
+Text = Annotated[str, BeforeValidator(_as_text)]
+# Absolute, because Ray's workers need not share the driver's working directory.
+FullPath = Annotated[Path, BeforeValidator(_as_text), AfterValidator(lambda path: path.expanduser().resolve())]
+Paths = Annotated[list[FullPath], BeforeValidator(_as_list)]
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    dir: Text
+    train: Annotated[Paths, Field(min_length=1)]
+    test: Paths
+    test_limit: PositiveInt | None
+
+
+@dataclass(frozen=True)
+class RetrieverSettings:
+    url: str | None
+    index: FullPath | None
+    corpus: FullPath | None
+    encoder: str
+    vectors: FullPath | None
+
+
+@dataclass(frozen=True)
+class ClusterSettings:
+    nodes: PositiveInt
+    ranks_per_node: PositiveInt
+    threads: PositiveInt | None
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+
+@dataclass(frozen=True)
+class SamplerSettings:
+    engine: Engine
+    tensor_parallel: PositiveInt
+    gpus: NonNegativeInt
+    gpu_memory_share: Annotated[float, Field(gt=0, lt=1)]
+    cpu_cache_gib: PositiveFloat
+
+
+@dataclass(frozen=True)
+class RolloutSettings:
+    questions: PositiveInt
+    group_size: Annotated[int, Field(ge=2)]
+    sampling: Sampling
+    save_every: NonNegativeInt
+
+    def __post_init__(self) -> None:
+        require(self.sampling.temperature > 0, "sampling.temperature must be above 0, or all attempts are the same")
+
+
+@dataclass(frozen=True)
+class SFTSettings:
+    steps: NonNegativeInt
+    teacher: Literal["evidence", "demo"]
+    demonstrations: PositiveInt
+    batch_size: PositiveInt
+    learning_rate: PositiveFloat
+
+
+@dataclass(frozen=True)
+class Config:
+    model: Text
+    save_path: FullPath
+    seed: NonNegativeInt
+    steps: PositiveInt | None
+    save_every: PositiveInt
+    device: Literal["auto", "cpu", "cuda"]
+    precision: Literal["auto", "float32", "bfloat16"]
+    demo: bool
+    logger: Annotated[list[Literal["console", "tensorboard"]], BeforeValidator(_as_list)]
+    project_name: Text
+    experiment_name: Text
+    data: DataSettings
+    retriever: RetrieverSettings
+    cluster: ClusterSettings
+    sampler: SamplerSettings
+    rollout: RolloutSettings
+    reward: RewardRule
+    advantage_contexts: Literal["all", "last"]
+    loss: LossSettings
+    learner: LearnerSettings
+    sft: SFTSettings
+    protocol: Protocol
+
+
+def load_config(overrides: Sequence[str]) -> Config:
+    return validate(Config, compose_settings("train", overrides))
+
+
+def config_yaml(config: Config) -> str:
+    """The resolved settings, as a run folder stores them."""
+    values = {"format_version": FORMAT_VERSION, **TypeAdapter(Config).dump_python(config, mode="json")}
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

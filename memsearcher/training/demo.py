@@ -1,0 +1,61 @@
+"""The demo's data: its world, and a tiny untrained Llama with a vocabulary made for that world."""
+
+import re
+import string
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from memsearcher.agent.protocol import Protocol
+from memsearcher.datasets import demo_world
+from memsearcher.training import teachers
+
+_START, _END, _UNKNOWN = "<|im_start|>", "<|im_end|>", "<|unknown|>"
+_CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+
+def write_demo(folder: Path, protocol: Protocol, seed: int) -> None:
+    demo_world.write_world(folder, seed)
+    tokenizer = _tokenizer(protocol)
+    tokenizer.save_pretrained(folder / "model")
+    shape: dict[str, Any] = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 96,
+        "intermediate_size": 192,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 3,  # vLLM needs a head size of 32 or more.
+        "max_position_embeddings": 512,
+        "tie_word_embeddings": True,
+        "bos_token_id": None,
+        "eos_token_id": tokenizer.eos_token_id,
+    }
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        LlamaForCausalLM(LlamaConfig(**shape)).save_pretrained(folder / "model")
+
+
+def _tokenizer(protocol: Protocol) -> Any:
+    """One token for each name and for each fixed phrase between names, which keeps contexts short. ASCII fills gaps."""
+    templates = [
+        *(demo_world.FACT, demo_world.ONE_HOP, demo_world.TWO_HOPS, teachers.DEMO_SEPARATOR),
+        *(teachers.search(teachers.DEMO_QUERY), teachers.remember("{memory}"), teachers.answer("{town}")),
+        *(protocol.user, protocol.tool_response + protocol.memory_instruction, "user\n", "assistant\n"),
+    ]
+    phrases = [part for text in templates for part in re.split(r"\{\w+\}|(</?think>)", text) if part]
+    names = [*demo_world.TOWNS, *demo_world.RELATIONS, *demo_world.YEARS]
+    words = list(dict.fromkeys([_UNKNOWN, _START, _END, *phrases, *names, *string.printable]))
+
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token=_UNKNOWN))
+    longest_first = "|".join(map(re.escape, sorted(words[3:], key=len, reverse=True)))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(longest_first), behavior="isolated")
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.add_special_tokens(words[:3])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=_END, unk_token=_UNKNOWN, chat_template=_CHAT_TEMPLATE
+    )

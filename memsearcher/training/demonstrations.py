@@ -1,0 +1,62 @@
+"""Demonstrations: the agent loop itself, with a teacher in the model's place, so they meet the very same prompts."""
+
+import asyncio
+import random
+from collections.abc import Sequence
+
+from memsearcher.agent.chat import Chat
+from memsearcher.agent.interfaces import Completion, Request, Searcher
+from memsearcher.agent.loop import Agent
+from memsearcher.agent.trajectory import Passage, Trajectory
+from memsearcher.datasets.questions import Question
+from memsearcher.progress import Progress
+from memsearcher.training.teachers import Script, Teacher
+
+_AT_ONCE = 64
+
+
+async def demonstrate(
+    teacher: Teacher, questions: Sequence[Question], count: int, chat: Chat, searcher: Searcher, seed: int
+) -> list[Trajectory]:
+    """Up to `count` attempts that end in an answer, from questions in a seeded order."""
+
+    async def attempt(row: int) -> Trajectory:
+        lesson = Lesson(teacher(questions[row], random.Random(f"teacher/{seed}/{row}")), chat, searcher)
+        return await Agent(chat, sampler=lesson, searcher=lesson).run(questions[row].text)
+
+    rows = random.Random(f"demonstrations/{seed}").sample(range(len(questions)), len(questions))
+    count = min(count, len(rows))
+    kept: list[Trajectory] = []
+    progress = Progress("Demonstrations", count)
+    for start in range(0, len(rows), _AT_ONCE):
+        attempts = await asyncio.gather(*map(attempt, rows[start : start + _AT_ONCE]))
+        if answered := [trajectory for trajectory in attempts if trajectory.answer is not None][: count - len(kept)]:
+            kept += answered
+            progress.advance(len(answered))
+        if len(kept) == count:
+            break
+    return kept
+
+
+class Lesson:
+    """Stands on both sides of the loop: it samples from a script, and shows the script what each search found."""
+
+    def __init__(self, script: Script, chat: Chat, searcher: Searcher) -> None:
+        self._script, self._chat, self._searcher = script, chat, searcher
+        self._passages: list[Passage] | None = None
+
+    async def sample(self, request: Request) -> Completion:
+        try:
+            reply = next(self._script) if self._passages is None else self._script.send(self._passages)
+        except StopIteration:
+            reply = ""
+        self._passages = []
+        token_ids = [*self._chat.encode_reply(reply.removeprefix(self._chat.protocol.prefill)), self._chat.end_id]
+        token_ids = token_ids[: request.max_tokens]
+        return Completion(token_ids, [0.0] * len(token_ids))
+
+    async def search(self, query: str, top_n: int) -> list[Passage]:
+        found = await self._searcher.search(query, top_n)
+        budget = self._chat.protocol.max_passage_tokens
+        self._passages = [Passage(p.id, self._chat.cut(p.contents, budget)) for p in found]  # As the model sees them.
+        return found

@@ -1,0 +1,67 @@
+"""The scored attempts at one question, and what is logged about a step's worth of them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from statistics import fmean
+from typing import Any
+
+from memsearcher.agent.trajectory import StopReason, Trajectory
+from memsearcher.datasets.questions import Question
+from memsearcher.scoring.metrics import score_answer
+from memsearcher.scoring.reward import Reward
+
+
+@dataclass(frozen=True)
+class Attempt:
+    trajectory: Trajectory
+    reward: Reward
+    advantage: float
+
+
+@dataclass(frozen=True)
+class Group:
+    question: Question
+    attempts: list[Attempt]
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """As saved in `rollout/`."""
+        for attempt in self.attempts:
+            yield {
+                "id": self.question.id,
+                "question": self.question.text,
+                "golden_answers": self.question.golden_answers,
+                "reward": attempt.reward.value,
+                "reward_reason": attempt.reward.reason,
+                "advantage": attempt.advantage,
+                **asdict(attempt.trajectory),
+            }
+
+
+def describe(groups: Sequence[Group]) -> dict[str, float]:
+    """Rewards and shares are by trajectory: by context, long attempts would count several times."""
+    attempts = [attempt for group in groups for attempt in group.attempts]
+    turns = [turn for attempt in attempts for turn in attempt.trajectory.turns]
+    scores = [score_answer(a.trajectory.answer or "", g.question.golden_answers) for g in groups for a in g.attempts]
+    context_tokens = [len(turn.context.token_ids) for turn in turns]
+    memory_tokens = [turn.memory_tokens for turn in turns if turn.memory is not None]
+    return {
+        "reward": fmean(attempt.reward.value for attempt in attempts),
+        "em": fmean(score["em"] for score in scores),
+        "f1": fmean(score["f1"] for score in scores),
+        "format_failures": fmean(not attempt.reward.well_formed for attempt in attempts),
+        "tied_groups": fmean(not any(attempt.advantage for attempt in group.attempts) for group in groups),
+        "abs_advantage": fmean(abs(attempt.advantage) for attempt in attempts),
+        "turns": len(turns) / len(attempts),
+        "bad_calls": _mean(search.error is not None for turn in turns for search in turn.searches),
+        "context_tokens": fmean(context_tokens),
+        "context_tokens_max": max(context_tokens),
+        "sampled_tokens": fmean(len(turn.context.logprobs) for turn in turns),
+        "memory_tokens": _mean(memory_tokens),
+        "memory_tokens_max": max(memory_tokens, default=0),
+        **{f"cut_{kind}": sum(turn.cuts.count(kind) for turn in turns) for kind in ("question", "passage", "memory")},
+        **{f"stop_{reason}": fmean(a.trajectory.stop_reason is reason for a in attempts) for reason in StopReason},
+    }
+
+
+def _mean(values: Iterable[float]) -> float:
+    return fmean(list(values) or [0])

@@ -1,0 +1,104 @@
+"""Everything that a run needs before it trains. The quick checks come first, and no weights load before they pass."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from memsearcher.agent.chat import Chat
+from memsearcher.datasets.questions import Question, question_files, read_datasets, read_questions
+from memsearcher.errors import UserError
+from memsearcher.hub import model_folder
+from memsearcher.retrieval.client import check_retriever
+from memsearcher.retrieval.embedded import embedded_retriever
+from memsearcher.retrieval.manifest import Manifest
+from memsearcher.samplers.local import load_chat
+from memsearcher.training.cluster import Cluster, Hardware, choose_hardware
+from memsearcher.training.config import Config
+from memsearcher.training.folder import INDEX, WORLD, claim_folder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Setup:
+    hardware: Hardware
+    model: Path
+    chat: Chat
+    questions: list[Question]
+    held_out: dict[str, list[Question]]
+    retriever_url: str
+
+
+@contextmanager
+def prepare(config: Config) -> Iterator[Setup]:
+    """Ray and any embedded retriever run for the length of the block."""
+    with ExitStack() as stack:
+        cluster = stack.enter_context(Cluster())
+        gpus_by_node = cluster.gpus_by_node()
+        hardware = choose_hardware(config, gpus_by_node)
+        stack.enter_context(claim_folder(config))
+        if config.demo:
+            from memsearcher.training.demo import write_demo
+
+            write_demo(config.save_path / WORLD, config.protocol, config.seed)
+
+        questions, held_out = _read_data(config)
+        _check_retriever(config, num_nodes=len(gpus_by_node))
+        model = model_folder(config.model)
+        chat = load_chat(model, config.protocol)
+
+        url = config.retriever.url or stack.enter_context(embedded_retriever(_index_folder(config)))
+        cluster.start()
+        log.info(
+            "%d training questions; %d rank(s) on %s in %s; sampling with %s; searching %s; writing to %s",
+            *(len(questions), config.cluster.ranks, hardware.device, hardware.precision, hardware.engine),
+            *(url, config.save_path),
+        )
+        yield Setup(hardware, model, chat, questions, held_out, url)
+
+
+def _read_data(config: Config) -> tuple[list[Question], dict[str, list[Question]]]:
+    _must_exist(config.data.train, "data.train (TRAIN_FILES) to your question files")
+    _must_exist(config.data.test, "data.test (TEST_FILES) to held-out question files, or to []")
+    questions = []
+    for file in question_files(config.data.train):
+        questions += (own := read_questions(file))
+        if unanswered := [question for question in own if not question.golden_answers]:
+            raise UserError(
+                f"{file} has {len(unanswered)} questions without answers, the first {unanswered[0].text!r:.80}. "
+                "Training needs golden_answers for each: add them, or drop those rows."
+            )
+    return questions, read_datasets(config.data.test, config.data.test_limit)
+
+
+def _check_retriever(config: Config, num_nodes: int) -> None:
+    settings = config.retriever
+    if settings.url:
+        check_retriever(settings.url)
+    elif num_nodes > 1:
+        raise UserError("Other nodes cannot reach an embedded retriever. Set retriever.url (SEARCH_URL).")
+    elif settings.index:
+        Manifest.load(settings.index)
+    elif settings.corpus:
+        _must_exist([settings.corpus], "retriever.corpus to your passages")
+        _must_exist([settings.vectors] if settings.vectors else [], "retriever.vectors=null to encode the corpus")
+    else:
+        raise UserError("No retriever is set. Set retriever.url (SEARCH_URL), retriever.index or retriever.corpus.")
+
+
+def _index_folder(config: Config) -> Path:
+    settings = config.retriever
+    folder = settings.index or config.save_path / INDEX
+    if settings.corpus and not folder.exists():
+        from memsearcher.retrieval.index import build_index
+
+        build_index(settings.corpus, folder, settings.encoder, settings.vectors)
+    return folder
+
+
+def _must_exist(paths: list[Path], fix: str) -> None:
+    for path in paths:
+        if not path.exists():
+            raise UserError(f"{path} does not exist. Set {fix}.")

@@ -1,0 +1,123 @@
+"""Teachers for the warm start. Each writes the replies of one attempt, and is sent the passages that its call found."""
+
+import random
+import re
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+
+from memsearcher.agent.parsing import format_call
+from memsearcher.agent.trajectory import Passage
+from memsearcher.datasets import demo_world
+from memsearcher.datasets.questions import Question
+from memsearcher.scoring.metrics import normalize
+
+Script = Generator[str, list[Passage], None]  # A script that ends before its answer gives no demonstration.
+Teacher = Callable[[Question, random.Random], Script]
+
+DEMO_QUERY = "{relation} of {town} in {year}"
+DEMO_SEPARATOR = ", "
+
+_MAX_NOTE_WORDS = 30
+
+
+def search(query: str) -> str:
+    return f"<think>I need to look something up.</think>{format_call(query)}"
+
+
+def remember(memory: str) -> str:
+    return f"<memory>{memory}</memory>"
+
+
+def answer(text: str) -> str:
+    return f"<think>My memory has what I need.</think>\\boxed{{{text}}}"
+
+
+def demo_teacher(question: Question, rng: random.Random) -> Script:
+    """Knows the format and what to search for, but not which passage matters, so it notes a random one's town.
+
+    It never sees the golden answer. Choosing what to remember is left for GRPO to teach.
+    """
+    if not (parsed := demo_world.read_question(question.text)):
+        return
+    year, town, relations = parsed
+    trail = []
+    for relation in relations:
+        passages = yield search(DEMO_QUERY.format(relation=relation, town=town, year=year))
+        if not passages or not (fact := demo_world.read_fact(rng.choice(passages).text)):
+            return
+        trail.append(town := fact["other"])
+        yield remember(DEMO_SEPARATOR.join(trail))
+    yield answer(town)
+
+
+def evidence_teacher(question: Question, rng: random.Random) -> Script:
+    """Searches for the question, then for each supporting article that it has seen named, noting a sentence of each.
+
+    It gives up unless its notes come to hold the answer, so that it never teaches answering without evidence.
+    """
+    notes: list[_Note] = []
+    wanted, query = list(question.supporting_titles), question.text
+    while True:
+        passages = yield search(query)
+        found = _take_notes(passages, question, wanted)
+        if not found:
+            return
+        notes += found
+        wanted = [title for title in wanted if title not in (note.title for note in found)]
+        memory = " ".join(f"{note.title}: {note.text}" for note in notes)
+        yield remember(memory)
+        named = [title for title in wanted if _holds(f"{question.text} {memory}", _plain(title))]
+        if not named:
+            break
+        query = _plain(named[0])
+    for gold in question.golden_answers:
+        yes_or_no = normalize(gold) in ("yes", "no")
+        if (question.supporting_titles and not wanted) if yes_or_no else _holds(memory, gold):
+            yield answer(gold)
+            return
+
+
+TEACHERS: dict[str, Teacher] = {"demo": demo_teacher, "evidence": evidence_teacher}
+
+
+@dataclass(frozen=True)
+class _Note:
+    title: str
+    text: str
+    rank: int  # 0 if it holds an answer, 1 if it names another supporting article, 2 otherwise.
+
+
+def _take_notes(passages: list[Passage], question: Question, wanted: list[str]) -> list[_Note]:
+    """The best sentence of each wanted article. Without supporting titles, the first sentence to hold an answer."""
+    notes = [_best_note(passage, question) for passage in passages]
+    if not question.supporting_titles:
+        return [note for note in notes if note.rank == 0][:1]
+    best: dict[str, _Note] = {}
+    for note in sorted(notes, key=lambda note: note.rank):
+        if note.title in wanted:
+            best.setdefault(note.title, note)
+    return list(best.values())
+
+
+def _best_note(passage: Passage, question: Question) -> _Note:
+    sentences = [sentence.split() for sentence in re.split(r"(?<=[a-z0-9)\"]{2}[.!?])\s+", passage.text)]
+    excerpts = [
+        " ".join(words[start : start + _MAX_NOTE_WORDS])
+        for words in sentences
+        for start in range(max(len(words) - _MAX_NOTE_WORDS, 0) + 1)
+    ]
+    links = [_plain(title) for title in question.supporting_titles if title != passage.title]
+    for rank, phrases in enumerate((question.golden_answers, links)):
+        for excerpt in excerpts:
+            if any(_holds(excerpt, phrase) for phrase in phrases):
+                return _Note(passage.title, excerpt, rank)
+    return _Note(passage.title, excerpts[0], 2)
+
+
+def _holds(text: str, phrase: str) -> bool:
+    return bool(words := normalize(phrase)) and f" {words} " in f" {normalize(text)} "
+
+
+def _plain(title: str) -> str:
+    """Lilu, for Lilu (mythology)."""
+    return re.sub(r"\s*\(.*\)$", "", title)

@@ -1,0 +1,11 @@
+"""Installs `configs/` inside the package. Everything else is declared in pyproject.toml."""
+
+from setuptools import find_packages, setup
+
+CONFIGS = ["memsearcher.configs", "memsearcher.configs.protocol", "memsearcher.configs.recipe"]
+
+setup(
+    packages=[*find_packages(include=["memsearcher*"]), *CONFIGS],
+    package_dir={"memsearcher": "memsearcher", "memsearcher.configs": "configs"},
+    package_data={name: ["*.yaml"] for name in CONFIGS},
+)
