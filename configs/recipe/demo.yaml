@@ -8,8 +8,8 @@ demo: true
 model: ${save_path}/world/model
 save_path: checkpoints/demo-seed${seed}
 device: cpu
-steps: 120
-save_every: 40
+steps: 60
+save_every: 20
 data:
   train: ${save_path}/world/train.jsonl
   test: ${save_path}/world/held_out.jsonl
@@ -17,5 +17,5 @@ retriever:
   corpus: ${save_path}/world/corpus.jsonl
 sampler: {engine: transformers}
 rollout: {questions: 16, group_size: 8, save_every: 10}
-learner: {learning_rate: 2.0e-4, micro_batch_tokens: 4096, activation_checkpointing: false}
-sft: {steps: 1000, teacher: demo, demonstrations: 8000, batch_size: 16, learning_rate: 3.0e-3}
+learner: {learning_rate: 3.0e-4, micro_batch_tokens: 4096, activation_checkpointing: false}
+sft: {steps: 1000, teacher: demo, demonstrations: 4000, batch_size: 8, learning_rate: 3.0e-3}

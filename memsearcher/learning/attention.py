@@ -32,9 +32,19 @@ def packed_attention(
         raise UserError("This model's attention has a window, a soft cap or sinks. Train a Qwen2, Qwen3 or Llama.")
     if query.is_cuda and query.dtype == torch.bfloat16 and _has_flash_attn():
         return _flash_attention(query, key, value, context_lengths, scaling), None
-    parts = zip(*(tensor.split(context_lengths, dim=2) for tensor in (query, key, value)), strict=True)
-    outputs = [scaled_dot_product_attention(*part, is_causal=True, scale=scaling, enable_gqa=True) for part in parts]
-    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1), None
+    return _sdpa(query, key, value, context_lengths, scaling), None
+
+
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, lengths: list[int], scaling: float | None) -> Tensor:
+    """One call for each run of equally long contexts, as a batch. Packs are sorted by length."""
+    runs = [(len(list(equal)), length) for length, equal in itertools.groupby(lengths)]
+    sizes = [count * length for count, length in runs]
+    outputs = []
+    for run, *inputs in zip(runs, *(t[0].transpose(0, 1).split(sizes) for t in (query, key, value)), strict=True):
+        q, k, v = (tensor.unflatten(0, run).transpose(1, 2) for tensor in inputs)  # [contexts, heads, length, dim]
+        output = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scaling, enable_gqa=True)
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs)[None]
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""The demo's data: its world, and a tiny untrained Llama with a vocabulary made for that world."""
+"""The demo's data: its world, and a tiny untrained Qwen3 with a vocabulary made for that world."""
 
 import re
 import string
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
 from memsearcher.agent.protocol import Protocol
 from memsearcher.datasets import demo_world
@@ -26,10 +26,13 @@ def write_demo(folder: Path, protocol: Protocol, seed: int) -> None:
     tokenizer.save_pretrained(folder / "model")
     shape: dict[str, Any] = {
         "vocab_size": len(tokenizer),
-        "hidden_size": 96,
-        "intermediate_size": 192,
-        "num_hidden_layers": 3,
-        "num_attention_heads": 3,  # vLLM needs a head size of 32 or more.
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 4,
+        "head_dim": 32,  # vLLM needs 32 or more.
+        "initializer_range": 0.05,  # The usual 0.02 suits wide models.
         "max_position_embeddings": 512,
         "tie_word_embeddings": True,
         "bos_token_id": None,
@@ -37,7 +40,7 @@ def write_demo(folder: Path, protocol: Protocol, seed: int) -> None:
     }
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        LlamaForCausalLM(LlamaConfig(**shape)).save_pretrained(folder / "model")
+        Qwen3ForCausalLM(Qwen3Config(**shape)).save_pretrained(folder / "model")
 
 
 def _tokenizer(protocol: Protocol) -> Any:
