@@ -17,7 +17,7 @@ _EXTRA_MODULES = {
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    if not sys.stderr.isatty():
+    if not sys.stderr.isatty():  # Bars would litter a log file.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     _log_to_stderr()
     try:

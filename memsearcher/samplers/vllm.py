@@ -18,6 +18,8 @@ class VLLMSampler:
 
         self.engine: Any = AsyncLLM.from_engine_args(AsyncEngineArgs(**engine_arguments(settings)))
         self._request_ids = itertools.count()
+        # On a CPU, vLLM 0.32 dies when the prompt of a seeded request is split between two passes.
+        self._takes_seeds = settings.device != "cpu"
 
     async def sample(self, request: Request) -> Completion:
         from vllm import SamplingParams
@@ -27,7 +29,7 @@ class VLLMSampler:
             temperature=request.sampling.temperature,
             top_p=request.sampling.top_p,
             top_k=request.sampling.top_k,
-            seed=request.seed,
+            seed=request.seed if self._takes_seeds else None,
             max_tokens=request.max_tokens,
             stop_token_ids=sorted(request.stop_ids),
             ignore_eos=True,  # The request's stop ids are the only ones, as with every other sampler.
@@ -86,6 +88,7 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
         "logprobs_mode": "raw_logprobs" if settings.temperature == 1 else "processed_logprobs",
         "worker_extension_cls": f"{__name__}.{WorkerExtension.__name__}",
         "disable_log_stats": True,
+        "use_tqdm_on_load": False,
     }
     if settings.device == "cpu":
         return arguments | {"enforce_eager": True, "kv_cache_memory_bytes": int(settings.cpu_cache_gib * 2**30)}
@@ -101,7 +104,8 @@ def _prepare_environment(settings: EngineSettings) -> None:
     # Without an address, vLLM finds one by opening a socket toward a public DNS server.
     defaults = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_LOGGING_LEVEL": "WARNING"}
     if settings.device == "cpu":
-        defaults |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
+        defaults |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        defaults |= {"TORCHDYNAMO_DISABLE": "1", "VLLM_LOGGING_LEVEL": "ERROR"}  # It warns of a tied head every step.
     if settings.weight_transfer == "ipc":
         # CUDA handles hold Python classes, which reach the engine's own process, over a local socket, only as pickles.
         defaults["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
