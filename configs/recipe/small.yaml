@@ -6,7 +6,7 @@ defaults:
 
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 save_path: checkpoints/small
-steps: 6
+steps: 5
 save_every: 3
 data:
   train: ${data.dir}/train
@@ -16,6 +16,6 @@ retriever:
   corpus: ${data.dir}/corpus.jsonl
   encoder: intfloat/e5-small-v2
   vectors: ${data.dir}/e5_Flat.index
-rollout: {questions: 12, group_size: 4}
+rollout: {questions: 6, group_size: 4}
 learner: {learning_rate: 1.0e-5, micro_batch_tokens: 1024, activation_checkpointing: false}
-sft: {steps: 100, demonstrations: 400, batch_size: 4, learning_rate: 2.0e-4}
+sft: {steps: 50, demonstrations: 150, batch_size: 3, learning_rate: 3.0e-4}
