@@ -49,4 +49,5 @@ class Encoder:
             ).to(self._model.device)
             states = self._model(**batch).last_hidden_state * batch["attention_mask"][..., None]
             vectors[rows] = states.sum(dim=1).cpu().numpy()  # The mean's divisor vanishes in the normalisation.
-        return np.divide(vectors, np.linalg.norm(vectors, axis=1, keepdims=True), out=vectors)
+        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+        return vectors

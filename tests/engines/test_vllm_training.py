@@ -1,0 +1,67 @@
+"""Real vLLM on the CPU, with two FSDP2 ranks under Ray."""
+
+import json
+
+import pytest
+from support.commands import ROOT, addresses_in, read_jsonl, run, traced, write_jsonl
+from support.models import write_model
+from support.world import QUESTIONS
+
+from memsearcher.learning.packing import Sample
+from memsearcher.training import weight_sync
+from memsearcher.training.config import load_config
+from memsearcher.training.learners import Learners
+from memsearcher.training.prepare import prepare
+from memsearcher.training.rollouts import Rollouts
+
+pytestmark = pytest.mark.engines
+
+ENGINES = ["sampler.engine=vllm", "sampler.cpu_cache_gib=0.25", "cluster.ranks_per_node=2", "device=cpu"]
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_each_sync_brings_vllm_to_the_learner_s_weights(tmp_path, retriever_url, monkeypatch, tied):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    settings = [f"model={write_model(tmp_path / 'model', tied=tied)}", f"save_path={tmp_path / 'run'}"]
+    settings += [f"data.train={write_jsonl(tmp_path / 'train.jsonl', QUESTIONS)}", f"retriever.url={retriever_url}"]
+    # The default prompt fills several blocks of the prefix cache, so a stale cache would show too.
+    settings += ["protocol=default", "protocol.max_reply_tokens=12", "protocol.max_response_tokens=64"]
+    config = load_config([*ENGINES, *settings, "rollout.group_size=2", "learner.learning_rate=3e-3"])
+
+    def roll_out(step):
+        """Groups in which one attempt is rewarded, and the largest gap between vLLM and the learner on them."""
+        groups = [
+            [Sample(trajectory.turns[0].context, advantage) for trajectory, advantage in zip(own, (1, -1), strict=True)]
+            for own in rollouts.roll_out(setup.questions, step)
+        ]
+        samples = [sample for group in groups for sample in group]
+        pairs = zip(samples, learners.call("logprobs", samples), strict=True)
+        return groups, max(abs(a - b) for s, own in pairs for a, b in zip(s.context.logprobs, own, strict=True))
+
+    with (
+        prepare(config) as setup,
+        Learners(config, setup.hardware, setup.model, with_reference=True) as learners,
+        Rollouts(config, setup.hardware, setup.model, retriever_url, learners.locate()) as rollouts,
+    ):
+        sync = weight_sync.connect(config, setup.hardware, learners, rollouts)
+        groups, gap = roll_out(0)
+        assert gap < 1e-3
+        for step in (1, 2):
+            sync.release()
+            learners.update(groups)
+            _, before = roll_out(step)
+            sync.send()
+            groups, after = roll_out(step)
+            print(f"step {step}: largest gap {before:.2g} before the sync and {after:.2g} after it")
+            assert before > 1e-2 and after < 1e-3
+
+
+def test_a_whole_run_with_vllm_stays_on_loopback(tmp_path):
+    short = ["recipe=demo", "steps=2", "sft.steps=250", "sft.demonstrations=300", "data.test_limit=16"]
+    command = ["bash", ROOT / "train.sh", *short, *ENGINES, "rollout.questions=4", "save_path=run"]
+    run(*traced(tmp_path / "trace"), *command, cwd=tmp_path).ok()
+    lines = read_jsonl(tmp_path / "run/metrics.jsonl")
+    assert len(lines) == 2 and all(line["turns"] > 1 and line["logprob_gap"] < 1e-4 for line in lines)
+    assert lines[0]["abs_advantage"] > 0 and lines[1]["kl"] > 1e-6
+    assert json.loads((tmp_path / "run/eval/after/summary.json").read_text())["settings"]["engine"] == "vllm"
+    assert addresses_in(tmp_path / "trace") - {"::1"} == {"127.0.0.1"}

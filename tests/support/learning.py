@@ -1,0 +1,78 @@
+"""Batches for the learner, and a slow, obvious computation of their gradient."""
+
+import random
+from dataclasses import replace
+
+import torch
+
+from memsearcher.agent.trajectory import Context
+from memsearcher.learning.learner import Learner
+from memsearcher.learning.packing import Sample
+from memsearcher.learning.settings import LearnerSettings, LossSettings
+from support.models import VOCABULARY, load_model, plain_logprobs
+
+# Large side terms, so that a mistake in one shows in the gradient.
+LOSS = LossSettings(clip=0.2, dual_clip=3.0, kl_coef=0.5, kl_clamp=10.0, entropy_coef=0.1, denominator="tokens")
+SETTINGS = LearnerSettings(
+    learning_rate=1e-3,
+    weight_decay=0.0,
+    max_grad_norm=1e9,
+    contexts_per_update=1000,
+    micro_batch_tokens=4096,
+    activation_checkpointing=False,
+    max_skipped_updates=3,
+)
+
+
+def make_sample(sampled, advantage, seed=0):
+    """A prompt, an action, passages and a memory, with `sampled` tokens in the action and the memory together."""
+    rng, context = random.Random(f"{seed}/{sampled}"), Context()
+    for count in filter(None, (sampled - sampled // 2, sampled // 2)):
+        context.add_given(rng.choices(range(VOCABULARY), k=rng.randint(3, 20)))
+        context.add_sampled(rng.choices(range(VOCABULARY), k=count), [-5.0] * count)
+    return Sample(context, advantage)
+
+
+def uneven_groups():
+    return [[make_sample(1, 1.5), make_sample(7, -0.5), make_sample(300, -1.0)], [make_sample(7, 0.7, seed=1)] * 2]
+
+
+def make_learner(model, reference=None, precision="float32", **changes):
+    """With `reference`, the policy starts away from its reference model, so that the KL term has a gradient."""
+    learner = Learner(model, replace(SETTINGS, **changes), "cpu", precision, with_reference=False)
+    if reference:
+        learner.reference = Learner(reference, SETTINGS, "cpu", precision, with_reference=True).reference
+    return learner
+
+
+def weights_of(learner):
+    return {name: shard.full_tensor().detach().clone() for name, shard in learner.policy.named_parameters()}
+
+
+def learner_gradient(learner, groups, loss=LOSS, temperature=1.0):
+    """The gradient that reaches the optimiser, which is kept from applying it."""
+    seen = {}
+    learner.optimizer.step = lambda: seen.update(
+        {name: shard.grad.full_tensor().clone() for name, shard in learner.policy.named_parameters()}
+    )
+    learner.update(groups, loss, temperature)
+    return seen
+
+
+def plain_gradient(model, reference, groups, loss=LOSS, temperature=1.0):
+    """On the first pass the ratio is 1, so the clipped objective has the plain policy gradient."""
+    policy, frozen, losses = load_model(model), load_model(reference).requires_grad_(False), []
+    for sample in (sample for group in groups for sample in group):
+        logprobs, entropy = plain_logprobs(policy, sample.context, temperature)
+        gap = plain_logprobs(frozen, sample.context, temperature)[0] - logprobs
+        kl = (gap.exp() - gap - 1).clamp(max=loss.kl_clamp)
+        losses.append(-sample.advantage * logprobs + loss.kl_coef * kl - loss.entropy_coef * entropy)
+    by_context = loss.denominator == "contexts"
+    (torch.stack([own.mean() for own in losses]) if by_context else torch.cat(losses)).mean().backward()
+    return {name: parameter.grad for name, parameter in policy.named_parameters()}
+
+
+def relative_error(found, expected):
+    assert found.keys() == expected.keys()
+    difference, whole = (torch.cat([(found[n] * k - expected[n]).flatten() for n in expected]) for k in (1, 0))
+    return (difference.norm() / whole.norm()).item()

@@ -1,0 +1,153 @@
+"""Short runs through the shell commands, with real Ray, FSDP2 and retriever processes."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import torch
+from filelock import FileLock
+from safetensors.torch import load_file
+from support.commands import (
+    MEMSEARCHER,
+    ROOT,
+    addresses_in,
+    environment,
+    free_port,
+    read_jsonl,
+    run,
+    running_server,
+    traced,
+)
+from support.world import QUESTIONS, FixedSearcher, play
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from memsearcher.agent.trajectory import Passage
+from memsearcher.samplers.local import load_chat
+from memsearcher.settings import load_protocol
+
+SHORT = ["recipe=demo", "steps=4", "save_every=2", "sft.steps=250", "sft.demonstrations=300", "data.test_limit=40"]
+SHORT += ["rollout.questions=8", "rollout.save_every=1"]
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    result = run(*traced(folder / "trace"), "bash", ROOT / "train.sh", *SHORT, "save_path=run", cwd=folder).ok()
+    (folder / "console").write_text(result.err)
+    return folder / "run"
+
+
+def test_nothing_reaches_or_listens_beyond_loopback(demo):
+    assert addresses_in(demo.parent / "trace") - {"::1"} == {"127.0.0.1"}
+
+
+def test_every_step_is_logged_everywhere(demo):
+    lines = read_jsonl(demo / "metrics.jsonl")
+    assert [line["step"] for line in lines] == [1, 2, 3, 4]
+    assert lines[0].keys() >= {"loss", "turns", "context_tokens", "memory_tokens", "format_failures", "tied_groups"}
+    assert lines[0].keys() >= {"clip_share", "time_rollout", "time_learn", "time_sync"}
+    assert lines[0]["kl"] == pytest.approx(0, abs=1e-7) and lines[-1]["kl"] > 1e-5
+    assert all(line["abs_advantage"] > 0 and line["logprob_gap"] < 1e-4 for line in lines)
+    rewards = [row["reward"] for row in read_jsonl(demo / "rollout/step_3.jsonl")]
+    assert len(rewards) == 64 and lines[2]["reward"] == pytest.approx(sum(rewards) / 64)
+    events = EventAccumulator(str(demo / "tensorboard/memsearcher/run")).Reload().Tensors("reward")
+    assert [event.step for event in events] == [1, 2, 3, 4]
+    assert "GRPO 4/4" in (console := (demo.parent / "console").read_text()) and " left" in console
+
+
+def test_eval_of_the_export_gives_the_run_s_own_result(demo, tmp_path, cli):
+    arguments = ["--retriever", demo / "index", "--data", demo / "world/held_out.jsonl", "--limit", 40]
+    cli("eval", "--model", demo / "global_step_4", *arguments, "--out", tmp_path).ok()
+    own, again = (read_jsonl(folder / "held_out/predictions.jsonl") for folder in (demo / "eval/after", tmp_path))
+    assert {row["id"]: row["turns"] for row in again} == {row["id"]: row["turns"] for row in own}
+    em = sum([row["prediction"]] == row["golden_answers"] for row in own) / 40
+    assert json.loads((demo / "summary.json").read_text())["em_after"] == pytest.approx(em)
+
+
+def test_evaluation_shows_a_model_the_prompts_that_training_did(demo):
+    export = demo / "global_step_4"
+    chat = load_chat(export, load_protocol(str(export)))
+    row = next(row for row in read_jsonl(demo / "rollout/step_1.jsonl") if row["answer"] and len(row["turns"]) == 2)
+    contexts = [turn["context"] for turn in row["turns"]]
+    replies = []
+    for context in contexts:
+        for position, own in enumerate(context["loss_mask"]):
+            if own and not context["loss_mask"][position - 1]:
+                replies.append([])
+            if own:
+                replies[-1].append(context["token_ids"][position])
+    passages = [Passage(**passage) for passage in row["turns"][0]["searches"][0]["passages"]]
+    replayed, _ = play(replies, chat, FixedSearcher(passages), row["question"])
+    assert [turn.context.token_ids for turn in replayed.turns] == [context["token_ids"] for context in contexts]
+
+
+def test_a_moved_run_resumes_to_the_same_weights(demo, tmp_path):
+    moved = shutil.copytree(demo, tmp_path / "run")
+    shutil.rmtree(moved / "global_step_4")
+    assert "Resuming after step 2" in run(*MEMSEARCHER, "train", *SHORT, f"save_path={moved}").ok().err
+    again, first = ([line["reward"] for line in read_jsonl(folder / "metrics.jsonl")] for folder in (moved, demo))
+    assert again == first
+    resumed, straight = (load_file(folder / "global_step_4/model.safetensors") for folder in (moved, demo))
+    torch.testing.assert_close(resumed, straight, atol=1e-6, rtol=0)
+
+
+def test_a_run_s_folder_is_protected(demo, tmp_path, cli):
+    assert "seed=0" in cli("train", *SHORT, f"save_path={demo}", "seed=1").refusal()
+    with FileLock(demo / ".lock"):
+        assert "Another run" in cli("train", *SHORT, f"save_path={demo}").refusal()
+    (tmp_path / "summary.json").write_text("mine")
+    assert "would overwrite" in cli("train", *SHORT, f"save_path={tmp_path}").refusal()
+    assert (tmp_path / "summary.json").read_text() == "mine"
+
+
+CPU = ["device=cpu", "steps=1", "rollout.questions=2", "protocol.max_reply_tokens=8"]
+
+
+@pytest.fixture
+def authors_variables(tmp_path, tiny_model, index):
+    rows = [{"question": q["question"], "reward_model": {"ground_truth": q["golden_answers"]}} for q in QUESTIONS]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "nq+hotpotqa.parquet")
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    with running_server([*MEMSEARCHER, "index", "serve", index, "--port", port], f"{url}/health", tmp_path / "log"):
+        yield {
+            "MODEL_PATH": tiny_model,
+            "SAVE_PATH": "checkpoints/MemSearcher-3B",
+            "SEARCH_URL": url,
+            "TRAIN_FILES": "nq+hotpotqa.parquet",
+            "LOGGER": "[console]",
+        }
+
+
+def test_the_authors_command_trains_on_two_ranks(tmp_path, authors_variables):
+    run("bash", ROOT / "train.sh", *CPU, cwd=tmp_path, N_GPUS_PER_NODE=2, **authors_variables).ok()
+    folder = tmp_path / "checkpoints/MemSearcher-3B"
+    (line,) = read_jsonl(folder / "metrics.jsonl")
+    assert (line["updates"], line["tied_groups"]) == (1, 1) and line["grad_norm"] > 0  # From the entropy bonus.
+    assert len(list(folder.glob("global_step_1/actor/*.distcp"))) == 2
+    assert (folder / "global_step_1/model.safetensors").is_file() and not (folder / "tensorboard").exists()
+
+
+HEAD = """
+import sys, ray
+from memsearcher.training.cluster import Cluster
+with Cluster() as cluster:
+    cluster.start()
+    print(ray.get_runtime_context().gcs_address, flush=True)
+    sys.stdin.readline()
+    print(len(ray._private.state.jobs()), flush=True)
+"""
+
+
+def test_sft_joins_the_cluster_at_ray_address(tmp_path):
+    ray = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "a" * 64, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    ray |= {"RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", HEAD], env=environment(**ray), **pipes) as head:
+        settings = ["recipe=demo", "sft.steps=3", "sft.demonstrations=8", f"save_path={tmp_path}"]
+        run(*MEMSEARCHER, "sft", *settings, RAY_ADDRESS=head.stdout.readline().strip(), **ray).ok()
+        assert head.communicate("\n")[0].split()[-1] == "2"  # The head's own job, and ours.
+    assert (tmp_path / "sft/global_step_3/model.safetensors").is_file()
