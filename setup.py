@@ -2,7 +2,7 @@
 
 from setuptools import find_packages, setup
 
-CONFIGS = ["memsearcher.configs", "memsearcher.configs.protocol", "memsearcher.configs.recipe"]
+CONFIGS = ["memsearcher.configs", *(f"memsearcher.configs.{group}" for group in ("agent", "protocol", "recipe"))]
 
 setup(
     packages=[*find_packages(include=["memsearcher*"]), *CONFIGS],

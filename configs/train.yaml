@@ -2,6 +2,7 @@
 defaults:
   - _self_
   - protocol: default
+  - agent: null       # react trains the baseline that keeps its history. A paper recipe then needs protocol=default.
   - recipe: paper_3b
 
 model: ???            # A Hugging Face name or folder: a dense Qwen2, Qwen3 or Llama with a chat template.

@@ -18,11 +18,23 @@ def json_line(row: Mapping[str, Any]) -> str:
     return json.dumps(row) + "\n"
 
 
-def write_text(path: Path, text: str) -> None:
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A scratch file that replaces `path` if the block ends well."""
+    if path.exists() and not path.is_file():
+        raise UserError(f"{path} is a folder or a device. Give the name of a file to write.")
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
 
 
 def write_record(path: Path, fields: Mapping[str, Any]) -> None:
@@ -42,6 +54,20 @@ def read_record(path: Path) -> dict[str, Any]:
     if version != FORMAT_VERSION:
         raise UserError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
     return dict(fields)
+
+
+@contextmanager
+def locked(folder: Path, refusal: str) -> Iterator[None]:
+    """Make `folder` and hold it. The system drops the lock when the process ends, however it ends."""
+    from filelock import FileLock, Timeout
+
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock", timeout=0).acquire()
+    except Timeout:
+        raise UserError(refusal) from None
+    with lock:
+        yield
 
 
 @contextmanager

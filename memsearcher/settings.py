@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -75,9 +76,20 @@ def load_protocol(name: str) -> Protocol:
     return validate(Protocol, read_record(path), f"Bad protocol in {path}")
 
 
+def for_agent(protocol: Protocol, agent: str) -> Protocol:
+    """`protocol` with that agent's prompts in place of its own. Its budgets stay."""
+    if agent == protocol.agent:
+        return protocol
+    if protocol.is_original:
+        raise UserError(f"The original protocol is for the memsearcher agent only. Give {agent} --protocol default.")
+    default = asdict(load_protocol("default"))
+    texts = {name: default[name] for name in ("agent", "system", "user", "prefill", "memory_instruction")}
+    return validate(Protocol, asdict(protocol) | texts | compose_settings(f"agent/{agent}").get("protocol", {}))
+
+
 def _unknown_key(key: str) -> str:
     known = [name for name, _ in flatten(yaml.safe_load((CONFIGS / "train.yaml").read_bytes()))]
-    known += ["recipe", *(f"protocol.{name}" for name in Protocol.__dataclass_fields__)]
+    known += ["recipe", "agent", *(f"protocol.{name}" for name in Protocol.__dataclass_fields__)]
     same_name = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
     near = same_name or difflib.get_close_matches(key, known, n=1)
     hint = f" Did you mean {' or '.join(near)}?" if near else ""

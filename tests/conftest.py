@@ -49,6 +49,31 @@ def retriever_url(index):
         yield url
 
 
+@pytest.fixture(autouse=True)
+def private_settings(monkeypatch, tmp_path_factory):
+    """No test reads the user's imported prompts or keys, or fetches the authors' file."""
+    monkeypatch.setenv("MEMSEARCHER_HOME", str(tmp_path_factory.mktemp("home")))
+    monkeypatch.setattr("memsearcher.original.prompts.SOURCE_URL", "file:///absent/memsearcher.py")
+    for variable in ("OPENAI_API_KEY", "MEMSEARCHER_API_KEY", "MEMSEARCHER_JUDGE_API_KEY"):
+        monkeypatch.delenv(variable, raising=False)
+
+
+@pytest.fixture
+def look_alike_file(monkeypatch, tmp_path_factory):
+    """A file of the authors' shape with texts of our own, and its hashes in place of theirs."""
+    from support import look_alike
+
+    monkeypatch.setattr("memsearcher.original.prompts.TEXT_HASHES", look_alike.TEXT_HASHES)
+    monkeypatch.setattr("memsearcher.original.prompts.FILE_HASH", look_alike.sha256(look_alike.SOURCE))
+    (path := tmp_path_factory.mktemp("authors") / "memsearcher.py").write_text(look_alike.SOURCE)
+    return path
+
+
+@pytest.fixture
+def original_prompts(look_alike_file, cli):
+    cli("protocol", "import-original", "--from", look_alike_file).ok()
+
+
 @pytest.fixture
 def cli(capsys):
     """Run the command line in this process."""
@@ -62,3 +87,14 @@ def cli(capsys):
         return Result(status, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def evaluate(cli, tmp_path, retriever_url):
+    """`memsearcher eval` of a model, on tmp_path/quiz.jsonl and into tmp_path/out unless the arguments differ."""
+    from support.commands import write_jsonl
+    from support.world import QUESTIONS
+
+    data = write_jsonl(tmp_path / "quiz.jsonl", QUESTIONS)
+    usual = ["--retriever", retriever_url, "--data", data, "--out", tmp_path / "out"]
+    return lambda model, *arguments: cli("eval", "--model", model, *usual, *arguments)

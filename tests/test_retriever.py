@@ -22,6 +22,7 @@ from memsearcher.retrieval.client import SearchClient
 from memsearcher.retrieval.embedded import embedded_retriever
 from memsearcher.retrieval.encoder import Encoder, EncoderSettings
 from memsearcher.retrieval.index import Index
+from memsearcher.service import Patience
 
 
 def post(url, body):
@@ -32,9 +33,9 @@ def post(url, body):
         return error.code
 
 
-def search(url, query="Oslo", **options):
+def search(url, query="Oslo", attempts=6):
     async def run():
-        async with SearchClient(url, **{"first_wait": 0.001} | options) as client:
+        async with SearchClient(url, Patience(attempts=attempts, first_wait=0.001)) as client:
             return await client.search(query, 1)
 
     return asyncio.run(run())

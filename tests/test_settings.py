@@ -22,6 +22,7 @@ def test_paper_recipes_have_the_paper_s_values(size, ranks):
     assert (config.model, config.cluster.ranks, config.reward) == (f"Qwen/Qwen2.5-{size}-Instruct", ranks, "paper")
     assert (config.rollout.questions, config.rollout.group_size, config.steps, config.save_every) == (256, 5, None, 20)
     assert asdict(config.rollout.sampling) == {"temperature": 1, "top_p": 0.99, "top_k": 10_000}
+    assert config.protocol.is_original and config.protocol.cut_reply == "stop"
     assert list(asdict(config.loss).values()) == [0.2, 3, 0.001, 10, 0.001, "tokens"]
     assert list(asdict(config.learner).values())[:4] == [1e-6, 0.01, 1, 640]
     budgets = [getattr(config.protocol, f"max_{name}_tokens") for name in ("reply", "question", "memory", "response")]
@@ -54,6 +55,8 @@ def test_the_authors_variables_become_settings_and_stay_text(tmp_path):
         ("rollout.sampling.temperature=0", "must be above 0"),
         ("logger=[console,paper]", "tensorboard"),
         ("protocol.user=hello", "must hold {question}"),
+        ("agent=rag", "memsearcher or react"),
+        ("protocol=original", "import-original --from FILE"),
         ("device=cuda", "run recipe=demo"),
         ("cluster.nodes=2", "RAY_ADDRESS"),
         ("sampler.tensor_parallel=2", "sampler.tensor_parallel=1"),

@@ -11,6 +11,7 @@ import pytest
 import torch
 from filelock import FileLock
 from safetensors.torch import load_file
+from support import look_alike
 from support.commands import (
     MEMSEARCHER,
     ROOT,
@@ -26,7 +27,7 @@ from support.world import QUESTIONS, FixedSearcher, play
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from memsearcher.agent.trajectory import Passage
-from memsearcher.samplers.local import load_chat
+from memsearcher.samplers.tokenizer import load_chat
 from memsearcher.settings import load_protocol
 
 SHORT = ["recipe=demo", "steps=4", "save_every=2", "sft.steps=250", "sft.demonstrations=300", "data.test_limit=40"]
@@ -108,7 +109,7 @@ CPU = ["device=cpu", "steps=1", "rollout.questions=2", "protocol.max_reply_token
 
 
 @pytest.fixture
-def authors_variables(tmp_path, tiny_model, index):
+def authors_variables(tmp_path, tiny_model, index, original_prompts):
     rows = [{"question": q["question"], "reward_model": {"ground_truth": q["golden_answers"]}} for q in QUESTIONS]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "nq+hotpotqa.parquet")
     url = f"http://127.0.0.1:{(port := free_port())}"
@@ -129,6 +130,21 @@ def test_the_authors_command_trains_on_two_ranks(tmp_path, authors_variables):
     assert (line["updates"], line["tied_groups"]) == (1, 1) and line["grad_norm"] > 0  # From the entropy bonus.
     assert len(list(folder.glob("global_step_1/actor/*.distcp"))) == 2
     assert (folder / "global_step_1/model.safetensors").is_file() and not (folder / "tensorboard").exists()
+    protocol = load_protocol(str(folder / "global_step_1"))
+    first_context = read_jsonl(folder / "rollout/step_1.jsonl")[0]["turns"][0]["context"]["token_ids"]
+    assert protocol.is_original and look_alike.SYSTEM in load_chat(authors_variables["MODEL_PATH"], protocol).decode(
+        first_context
+    )
+
+
+def test_the_react_baseline_trains_as_one_context(tmp_path):
+    settings = [*SHORT, "agent=react", "steps=1", "data.test=[]", f"save_path={tmp_path}"]
+    run(*MEMSEARCHER, "train", *settings).ok()
+    rows = [row for row in read_jsonl(tmp_path / "rollout/step_1.jsonl") if len(row["turns"]) > 1]
+    assert any(row["answer"] and row["advantage"] for row in rows)
+    assert all(sum(bool(turn["context"]["token_ids"]) for turn in row["turns"]) == 1 for row in rows)
+    assert read_jsonl(tmp_path / "metrics.jsonl")[0]["logprob_gap"] < 1e-4
+    assert load_protocol(str(tmp_path / "global_step_1")).agent == "react"
 
 
 HEAD = """

@@ -1,5 +1,7 @@
 # What the model sees. The budgets are the paper's; the texts are our own.
 name: default
+agent: memsearcher   # The strategy. configs/agent/ has each baseline's prompts.
+rules: standard      # Or original: fixed ChatML, and the authors' handling of calls.
 
 system: |-
   You answer questions with the help of a Wikipedia search tool. You work in turns, and you forget everything between
@@ -23,6 +25,7 @@ prefill: <think>
 
 # After a search, one message holds a tool_response for each call, then the memory_instruction.
 # A passage may use {title}, {text}, and {contents} for both as the corpus has them.
+# A tool_response may also use {call}, and {memory_instruction} to repeat it after each call instead.
 passage: "{title}: {text}"
 passage_separator: "\n\n"
 tool_response: "<tool_response>\n{results}\n</tool_response>\n"
@@ -32,6 +35,8 @@ memory_instruction: >-
 
 # If the reply holds no memory block: stop the attempt, keep the old memory, or clear it.
 missing_memory: keep
+# If a reply reaches max_reply_tokens: stop (an action ends the attempt, a memory is missing), or read what there is.
+cut_reply: stop
 
 # A call beyond these limits gets a short error in place of passages.
 default_top_n: 5
@@ -46,5 +51,5 @@ max_question_tokens: 695
 max_passage_tokens: 400
 max_memory_tokens: 1024
 
-max_reply_tokens: 512       # Of each generation. An action that reaches it ends the attempt.
+max_reply_tokens: 512       # Of each generation.
 max_response_tokens: 6024   # Of all that follows a turn's prompt. Beyond it, the attempt ends as an overflow.

@@ -1,5 +1,9 @@
 # @package _global_
 # The paper's run, on 8 H100s: one epoch of NQ and HotpotQA.
+defaults:
+  - override /protocol: original
+  - _self_
+
 model: Qwen/Qwen2.5-3B-Instruct
 save_path: checkpoints/MemSearcher-3B
 device: cuda
@@ -8,7 +12,13 @@ save_every: 20
 data:
   train: ${data.dir}/nq+hotpotqa_train_converted.parquet
 cluster: {nodes: 1, ranks_per_node: 8}
-protocol: {missing_memory: stop}
+protocol:   # The authors train under stricter rules than they evaluate under.
+  missing_memory: stop
+  cut_reply: stop
+  max_turns: 5
+  max_question_tokens: 695
+  max_memory_tokens: 1024
+  max_response_tokens: 6024
 rollout:
   questions: 256
   group_size: 5

@@ -1,55 +1,89 @@
-"""A protocol's texts as token ids, framed by the tokenizer's own chat template.
+"""A protocol's texts as prompts and token ids, framed by the tokenizer's own chat template.
 
 Questions, passages and memories are not trusted: one may spell `<|im_end|>`. A break is marked inside each such
 spelling, and the two sides are encoded apart, so it stays text. All other text is encoded as the template would.
+
+A model behind a server may have no tokenizer here. Its prompts are then ChatML, and nothing is counted or cut.
 """
 
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from memsearcher.agent.protocol import Protocol, fill
-from memsearcher.agent.trajectory import Search
+from memsearcher.agent.trajectory import Passage, Search
 from memsearcher.errors import UserError
 
 _BREAK, _SLOT = "\ufdd0", "\ufdd1"  # Unicode keeps these noncharacters for a program's internal use.
+_ZERO_WIDTH_SPACE = "\u200b"
+_START, _END = "<|im_start|>", "<|im_end|>"
 _SEAM_TOKENS = 16  # Texts can take a few more tokens when joined than they do apart.
 
 
 class Chat:
-    def __init__(self, tokenizer: Any, protocol: Protocol, stop_ids: Iterable[int] = ()) -> None:
-        """`tokenizer` is a Hugging Face one. `stop_ids` are any that the model has beyond its end-of-turn token."""
-        self.protocol = protocol
+    def __init__(
+        self, tokenizer: Any, protocol: Protocol, stop_ids: Iterable[int] = (), window: int | None = None
+    ) -> None:
+        """`tokenizer` is a Hugging Face one, or None. `stop_ids` are the model's own, and `window` its positions."""
+        self.protocol, self.window = protocol, window or sys.maxsize
         self._tokenizer = tokenizer
-        added = tokenizer.get_added_vocab()
-        self._added_start = _start_of(added)  # Qwen's <tool_response> and the like are added, but not special.
-        self._special_start = _start_of(str(t) for t in tokenizer.added_tokens_decoder.values() if t.special)
-
         self._prompt_start, self._prompt_end = self._frame(["user"])
-        if not self._prompt_end.rstrip().endswith(protocol.prefill):  # Some templates open the thought themselves.
-            self._prompt_end += protocol.prefill
         *_, self._results_start, self._results_end = self._frame(["user", "assistant", "user"])
 
-        after_reply = self.encode(self._results_start)[0]
-        self.end_id: int = after_reply if after_reply in added.values() else tokenizer.eos_token_id
-        self.stop_ids = frozenset({self.end_id, tokenizer.eos_token_id, *stop_ids} - {None})
-        budgets = protocol.max_question_tokens + protocol.max_memory_tokens + protocol.max_response_tokens
-        self.max_context_tokens = len(self.prompt("", "")) + budgets + _SEAM_TOKENS
+        self.end_id: int | None = None
+        self.stop_ids: frozenset[int] = frozenset()
+        self.stop_text = "" if protocol.is_original else _END
+        self._added_start = self._special_start = _start_of([] if protocol.is_original else ["<|"])
+        self._automatic_start = ""  # What a server's tokenizer puts before any text.
+        if tokenizer is not None:
+            added = tokenizer.get_added_vocab()
+            self._added_start = _start_of(added)  # Qwen's <tool_response> and the like are added, but not special.
+            self._special_start = _start_of(str(t) for t in tokenizer.added_tokens_decoder.values() if t.special)
+            after_reply = self.encode(self._results_start)[0]
+            self.end_id = end_id = after_reply if after_reply in added.values() else tokenizer.eos_token_id
+            self.stop_ids = frozenset({end_id, tokenizer.eos_token_id, *stop_ids} - {None})
+            self.stop_text, self._automatic_start = self.decode([end_id]), self.decode(tokenizer.encode("")[:1])
 
-    def prompt(self, question: str, memory: str) -> list[int]:
-        """The start of a turn, up to and including the prefill."""
-        message = fill(self.protocol.user, question=self._as_text(question), memory=self._as_text(memory))
-        return self.encode(self._prompt_start + message + self._prompt_end)
+        self.fixed_tokens = len(self.encode(self.prompt("", "")))
+        budgets = protocol.prompt_budget + protocol.response_budget
+        self.max_context_tokens = min(self.fixed_tokens + budgets + _SEAM_TOKENS, self.window)
 
-    def results(self, searches: list[Search], last_id: int) -> list[int]:
-        """What follows a reply that ended with `last_id`: the passages, and the request for a new memory."""
-        responses = [fill(self.protocol.tool_response, results=self._as_text(self._show(s))) for s in searches]
-        message = "".join(responses) + self.protocol.memory_instruction
-        token_ids = self.encode(self._results_start + message + self._results_end)
-        return token_ids[1:] if token_ids[0] == last_id else token_ids
+    def prompt(self, question: str, memory: str, passages: Sequence[Passage] = ()) -> str:
+        """The start of a context, up to and including the prefill."""
+        slots = {"question": question, "memory": memory, "passages": self._list(passages)}
+        message = fill(self.protocol.user, **{name: self._as_text(text) for name, text in slots.items()})
+        return self._prompt_start + message + self._prefilled(self._prompt_end)
+
+    def results(self, searches: Sequence[Search], prefilled: bool) -> str:
+        """What follows a reply's text: the end of its turn, the passages, and the request for a new memory."""
+        template, instruction = self.protocol.tool_response, self.protocol.memory_instruction
+        message = "".join(
+            fill(
+                template,
+                call=self._as_text(search.call),
+                results=self._as_text(self._show(search)),
+                memory_instruction=instruction,
+            )
+            for search in searches
+        )
+        message += "" if "{memory_instruction}" in template else instruction
+        return self._results_start + message + (self._prefilled(self._results_end) if prefilled else self._results_end)
+
+    def encode(self, text: str) -> list[int]:
+        if self._tokenizer is None:
+            return []
+        parts = (self._tokenizer.encode(part, add_special_tokens=False, verbose=False) for part in text.split(_BREAK))
+        return [token for part in parts for token in part]
+
+    def for_server(self, text: str) -> str:
+        """A prompt for a server that encodes it, where only an invisible character can keep a spelling apart."""
+        if self.protocol.is_original:
+            return text if self._tokenizer is None else text.replace(_BREAK, "")
+        return text.removeprefix(self._automatic_start).replace(_BREAK, _ZERO_WIDTH_SPACE)
 
     def encode_reply(self, text: str) -> list[int]:
-        """A demonstrated reply. It may use tags that are tokens, but text that it quotes cannot end the turn."""
+        """A reply given as text. It may use tags that are tokens, but text that it quotes cannot end the turn."""
         return self.encode(self._special_start.sub(rf"\g<0>{_BREAK}", text.encode(errors="replace").decode()))
 
     def count(self, text: str) -> int:
@@ -60,10 +94,6 @@ class Chat:
         token_ids = self.encode(self._as_text(text))
         return text if len(token_ids) <= max_tokens else self.decode(token_ids[:max_tokens]).rstrip("\ufffd")
 
-    def encode(self, text: str) -> list[int]:
-        parts = (self._tokenizer.encode(part, add_special_tokens=False, verbose=False) for part in text.split(_BREAK))
-        return [token for part in parts for token in part]
-
     def decode(self, token_ids: list[int]) -> str:
         """An id beyond the tokenizer, which a padded output head can sample, has no text."""
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
@@ -72,23 +102,31 @@ class Chat:
         encodable = text.encode(errors="replace").decode()  # JSON can carry half a surrogate pair.
         return self._added_start.sub(rf"\g<0>{_BREAK}", encodable)
 
+    def _prefilled(self, header: str) -> str:
+        """Some templates open the thought themselves."""
+        return header if header.rstrip().endswith(self.protocol.prefill) else header + self.protocol.prefill
+
     def _show(self, search: Search) -> str:
-        if search.error:
-            return f"Error: {search.error}."
+        if self.protocol.is_original:
+            return search.error or self._list(search.passages).strip()
+        return f"Error: {search.error}." if search.error else self._list(search.passages)
+
+    def _list(self, passages: Sequence[Passage]) -> str:
         return self.protocol.passage_separator.join(
-            fill(self.protocol.passage, title=p.title, text=p.text, contents=p.contents) for p in search.passages
+            fill(self.protocol.passage, title=p.title, text=p.text, contents=p.contents) for p in passages
         )
 
     def _frame(self, roles: list[str]) -> list[str]:
         """What the template writes before, between and after messages of these roles."""
         messages = [{"role": "system", "content": self.protocol.system}] if self.protocol.system else []
         messages += [{"role": role, "content": _SLOT} for role in roles]
-        parts: list[str] = self._tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True
-        ).split(_SLOT)
-        if len(parts) != len(roles) + 1:
+        if self._tokenizer is None or self.protocol.is_original:
+            text = "".join(f"{_START}{m['role']}\n{m['content']}{_END}\n" for m in messages) + f"{_START}assistant\n"
+        else:
+            text = self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        if text.count(_SLOT) != len(roles):
             raise UserError("The model's chat template drops or repeats messages. Use a model with a plain one.")
-        return parts
+        return text.split(_SLOT)
 
 
 def _start_of(tokens: Iterable[str]) -> re.Pattern[str]:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Protocol
 
-from memsearcher.agent.trajectory import Passage
+from memsearcher.agent.trajectory import Passage, Reply
 from memsearcher.errors import require
 
 
@@ -25,11 +25,13 @@ GREEDY = Sampling()
 
 @dataclass(frozen=True)
 class Request:
-    prompt_ids: tuple[int, ...]
+    prompt_ids: tuple[int, ...]  # Empty if there is no tokenizer.
     max_tokens: int
     stop_ids: frozenset[int]
     sampling: Sampling
     seed: int
+    text: str = ""  # The same prompt and its stop, for servers that take text.
+    stop_text: str = ""
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,14 @@ class Completion:
     logprobs: list[float]  # At the sampling temperature (1 if greedy), before top-p and top-k.
 
 
+class ContextOverflow(Exception):
+    """The context has no room for a reply. That ends the attempt with a wrong answer, and is no fault of a server."""
+
+
 class Sampler(Protocol):
-    async def sample(self, request: Request) -> Completion: ...
+    async def sample(self, request: Request) -> Completion | Reply:
+        """Token ids, or text from a server that gives none. Raises `ServiceError` if the engine fails."""
+        ...
 
 
 class Searcher(Protocol):

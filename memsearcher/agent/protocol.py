@@ -9,6 +9,19 @@ from memsearcher.errors import require
 from memsearcher.files import write_record
 
 PROTOCOL_FILE = "protocol.json"
+IMPORTED = "(imported)"  # Stands for one of the authors' texts until `memsearcher.original.prompts` fills it in.
+MAX_GATHERED_SEARCHES = 3  # IRCoT shows at most this many searches' worth of passages.
+
+AgentName = Literal["memsearcher", "react", "rag", "direct", "ircot", "iter-retgen"]
+
+_USER_SLOTS = {
+    "memsearcher": ("{question}", "{memory}"),
+    "react": ("{question}",),
+    "rag": ("{question}", "{passages}"),
+    "direct": ("{question}",),
+    "ircot": ("{question}", "{passages}", "{memory}"),
+    "iter-retgen": ("{question}", "{passages}"),
+}
 
 
 @dataclass(frozen=True)
@@ -16,6 +29,8 @@ class Protocol:
     """`configs/protocol/default.yaml` explains each field."""
 
     name: str
+    agent: AgentName
+    rules: Literal["standard", "original"]
     system: str
     user: str
     prefill: str
@@ -24,6 +39,7 @@ class Protocol:
     tool_response: str
     memory_instruction: str
     missing_memory: Literal["stop", "keep", "clear"]
+    cut_reply: Literal["stop", "read"]
     default_top_n: int
     max_top_n: int
     max_calls: int
@@ -39,9 +55,27 @@ class Protocol:
         for field in fields(self):
             require(field.type is not int or getattr(self, field.name) > 0, f"{field.name} must be 1 or more")
         require(self.default_top_n <= self.max_top_n, "default_top_n must be at most max_top_n")
-        require("{question}" in self.user and "{memory}" in self.user, "user must hold {question} and {memory}")
+        require(self.agent == "memsearcher" or not self.is_original, f"agent {self.agent} needs protocol=default")
+        slots = _USER_SLOTS[self.agent]
+        require(self.user == IMPORTED or all(s in self.user for s in slots), f"user must hold {' and '.join(slots)}")
         require("{text}" in self.passage or "{contents}" in self.passage, "passage must hold {text} or {contents}")
         require("{results}" in self.tool_response, "tool_response must hold {results}")
+
+    @property
+    def is_original(self) -> bool:
+        return self.rules == "original"
+
+    @property
+    def prompt_budget(self) -> int:
+        """The most tokens that the question, the memory and any passages can add to a prompt."""
+        searches = (MAX_GATHERED_SEARCHES if self.agent == "ircot" else 1) * ("{passages}" in self.user)
+        passage = self.max_passage_tokens + len(self.passage + self.passage_separator)
+        return self.max_question_tokens + self.max_memory_tokens + searches * self.default_top_n * passage
+
+    @property
+    def response_budget(self) -> int:
+        """The most tokens that may follow a prompt. A context that keeps its history has each turn's budget."""
+        return self.max_response_tokens * (self.max_turns if self.agent == "react" else 1)
 
     def save(self, folder: Path) -> None:
         write_record(folder / PROTOCOL_FILE, asdict(self))

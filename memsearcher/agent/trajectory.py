@@ -27,6 +27,7 @@ class Search:
     query: str | None
     passages: list[Passage]
     error: str | None = None
+    call: str = ""  # As the policy wrote it.
 
 
 @dataclass
@@ -51,11 +52,20 @@ class Context:
 class Reply:
     text: str
     ended: bool  # False if a token limit cut it.
+    prompt_tokens: int = 0
+    tokens: int = 0
+
+    @property
+    def context_tokens(self) -> int:
+        return self.prompt_tokens + self.tokens
 
 
 @dataclass
 class Turn:
-    """A fresh context: the model sees the question and its memory, never the earlier turns."""
+    """A fresh context: the model sees the question and its memory, never the earlier turns.
+
+    The `react` baseline keeps its history instead. Its last turn holds the one context, and the others' are empty.
+    """
 
     context: Context = field(default_factory=Context)
     replies: list[Reply] = field(default_factory=list)  # The action, and after a search the memory update.
@@ -81,3 +91,7 @@ class Trajectory:
     turns: list[Turn]
     stop_reason: StopReason
     answer: str | None = None
+
+    @property
+    def contexts(self) -> list[Context]:
+        return [turn.context for turn in self.turns if turn.context.token_ids]

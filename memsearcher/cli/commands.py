@@ -1,11 +1,15 @@
 """What each command does and prints. Imports wait until a command runs, so that each needs only its own extras."""
 
+import json
 import logging
+import re
 import socket
 from argparse import Namespace
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
+from memsearcher.cli.tables import comparison_table, evaluation_table
 from memsearcher.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -18,7 +22,7 @@ def train(arguments: Namespace) -> None:
         summary = train(config)
         for stage in ("before", "after"):
             if summary[stage]:
-                print(f"\nHeld-out questions, {stage} GRPO\n{_table(summary[stage])}")
+                print(f"\nHeld-out questions, {stage} GRPO\n{evaluation_table(summary[stage])}")
         print(f"\nThe trained model is in {summary['model']}")
 
 
@@ -30,8 +34,10 @@ def sft(arguments: Namespace) -> None:
 
 
 def merge(arguments: Namespace) -> None:
+    from memsearcher.agent.protocol import PROTOCOL_FILE
     from memsearcher.learning.checkpoints import saved_steps, step_folder
     from memsearcher.learning.export import merge
+    from memsearcher.settings import load_protocol
 
     saved = saved_steps(arguments.folder)
     if not saved:
@@ -39,25 +45,67 @@ def merge(arguments: Namespace) -> None:
     if missing := sorted(set(arguments.steps) - set(saved)):
         raise UserError(f"{arguments.folder} has no step {missing[0]}. Choose from: {' '.join(map(str, saved))}.")
     for step in arguments.steps or saved:
-        merge(step_folder(arguments.folder, step), arguments.dtype, arguments.config_dir)
+        merge(folder := step_folder(arguments.folder, step), arguments.dtype, arguments.config_dir)
+        if not (folder / PROTOCOL_FILE).exists():  # Only the authors' checkpoints come without one.
+            load_protocol("original").save(folder)
 
 
 def evaluate(arguments: Namespace) -> None:
-    from memsearcher.evaluation.local import evaluate_model
-    from memsearcher.evaluation.runner import CONCURRENCY
+    from memsearcher.evaluation.options import Options
+    from memsearcher.evaluation.run import evaluate
 
-    results = evaluate_model(
-        model=arguments.model,
-        retriever=arguments.retriever,
-        data=arguments.data,
-        out=arguments.out,
-        protocol_name=arguments.protocol,
-        engine=arguments.engine,
-        limit=arguments.limit,
-        max_turns=arguments.max_turns,
-        concurrency=arguments.concurrency or CONCURRENCY,
-    )
-    print(_table(results))
+    summary, fault = evaluate(Options(**{field.name: getattr(arguments, field.name) for field in fields(Options)}))
+    if arguments.json:
+        results = summary["datasets"] | {"mean": summary["mean"]}
+        _print_flat({name: _with_bounds(result) for name, result in results.items()})
+    else:
+        print(evaluation_table(summary))
+    if fault:
+        total = summary["mean"]
+        lost = f"{total['failed']} of {total['n']} questions failed"
+        lost += f", and {total['unjudged']} have no verdict" if total.get("unjudged") else ""
+        raise UserError(f"{lost}. The rest are saved in {arguments.out}, and a new run retries only these. {fault}")
+
+
+def score(arguments: Namespace) -> None:
+    from memsearcher.evaluation.rescoring import score_file
+
+    scores = score_file(arguments.file, arguments.cjk)
+    print(json.dumps(scores) if arguments.json else "\n".join(f"{name}: {value}" for name, value in scores.items()))
+
+
+def compare(arguments: Namespace) -> None:
+    from memsearcher.evaluation.rescoring import compare
+
+    results = compare(arguments.first, arguments.second)
+    if arguments.json:
+        _print_flat(results)
+    else:
+        print(comparison_table(results))
+
+
+def data_convert(arguments: Namespace) -> None:
+    from memsearcher.datasets.convert import write_jsonl
+
+    log.info("Wrote %d questions to %s", write_jsonl(arguments.file, arguments.output), arguments.output)
+
+
+def data_prepare(arguments: Namespace) -> None:
+    from memsearcher.datasets.benchmarks import training_file
+    from memsearcher.datasets.convert import write_training_parquet
+
+    names = arguments.data_sources.replace(",", " ").split()
+    if not names or not all(re.fullmatch(r"[\w+-]+", name) for name in names):
+        raise UserError("--data_sources takes names of FlashRAG's datasets, such as nq,hotpotqa.")
+    files = {file: file.stem for file in arguments.searchr1_parquet or ()}
+    files = files or {training_file(name, arguments.data_dir): name for name in names}
+    log.info("Wrote %d questions to %s", write_training_parquet(files, arguments.output), arguments.output)
+
+
+def import_original(arguments: Namespace) -> None:
+    from memsearcher.original.prompts import import_prompts
+
+    import_prompts(arguments.file)
 
 
 def index_build(arguments: Namespace) -> None:
@@ -90,10 +138,15 @@ def _config(arguments: Namespace) -> Any:
     return None if arguments.show else config
 
 
-def _table(results: Mapping[str, Mapping[str, Any]]) -> str:
-    width = max(len("dataset"), *map(len, results))
-    lines = [f"{'dataset':<{width}}  {'n':>6}  {'EM':>5}  {'F1':>5}"]
-    for name, result in results.items():
-        scores = ("    -" if result[metric] is None else f"{result[metric]:.3f}" for metric in ("em", "f1"))
-        lines.append(f"{name:<{width}}  {result['n']:>6}  {'  '.join(scores)}")
-    return "\n".join(lines)
+def _print_flat(values: Mapping[str, Any]) -> None:
+    """Nested results as one flat JSON object, with dotted keys."""
+    from memsearcher.settings import flatten
+
+    print(json.dumps(dict(flatten(values))))
+
+
+def _with_bounds(result: Mapping[str, Any]) -> dict[str, Any]:
+    flat = {name: value for name, value in result.items() if name != "intervals"}
+    for metric, bounds in result["intervals"].items():
+        flat[f"{metric}_low"], flat[f"{metric}_high"] = bounds or (None, None)
+    return flat

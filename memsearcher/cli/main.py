@@ -4,10 +4,13 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from memsearcher.cli.parser import build_parser
+from memsearcher.cli.tables import printable
 from memsearcher.errors import UserError
 
+_OPEN_FILES = 10_000
 _EXTRA_MODULES = {
     *("torch", "transformers", "tokenizers", "safetensors", "jinja2"),
     *("faiss", "bm25s", "fastapi", "uvicorn", "ray", "tensorboard"),
@@ -20,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not sys.stderr.isatty():  # Bars would litter a log file.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     _log_to_stderr()
+    _allow_many_sockets()
     try:
         arguments.run(arguments)
     except UserError as error:
@@ -49,6 +53,16 @@ def _log_to_stderr() -> None:
     logger.setLevel(logging.INFO)
 
 
+def _allow_many_sockets() -> None:
+    """Each question in progress holds a connection, and the usual soft limit is 256 or 1,024 open files."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < _OPEN_FILES:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(_OPEN_FILES, hard) if hard >= 0 else _OPEN_FILES, hard))
+
+
 def _refuse(message: str) -> int:
-    print(f"error: {message}", file=sys.stderr)
+    print(f"error: {printable(message)}", file=sys.stderr)
     return 1

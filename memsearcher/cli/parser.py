@@ -1,62 +1,147 @@
 """The command line's arguments."""
 
 import argparse
+import math
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, get_args
 
 from memsearcher import __version__
+from memsearcher.agent.protocol import AgentName
 from memsearcher.cli import commands
+from memsearcher.evaluation import CONCURRENCY
+
+_Parser = argparse.ArgumentParser
 
 
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("memsearcher", description="Train and evaluate search agents with memory.")
+def build_parser() -> _Parser:
+    parser = _Parser("memsearcher", description="Train and evaluate search agents with memory.")
     parser.add_argument("--version", action="version", version=__version__)
     subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for add in (_add_training, _add_evaluation, _add_rescoring, _add_data, _add_index):
+        add(subcommands)
+    return parser
 
+
+def _add_training(subcommands: Any) -> None:
     for name, run, summary in (
         ("train", commands.train, "run or resume a recipe: warm start, GRPO, merge and evaluation"),
         ("sft", commands.sft, "run a recipe's warm start alone"),
     ):
-        command = subcommands.add_parser(name, help=summary, description=summary)
-        command.add_argument("overrides", nargs="*", metavar="key=value", help="such as recipe=demo seed=1")
-        command.add_argument("--show", action="store_true", help="print the resolved settings and stop")
-        command.set_defaults(run=run, extra="train")
+        add = _command(subcommands, name, summary, run, extra="train").add_argument
+        add("overrides", nargs="*", metavar="key=value", help="such as recipe=demo seed=1")
+        add("--show", action="store_true", help="print the resolved settings and stop")
 
-    merge = subcommands.add_parser("merge", help="turn sharded checkpoints into Hugging Face models")
-    merge.add_argument("folder", type=Path, metavar="RUN", help="the run's save_path")
-    merge.add_argument("steps", type=int, nargs="*", metavar="STEP", help="default: every saved step")
-    merge.add_argument("--dtype", choices=["bfloat16", "float32"], help="default: the precision of the run")
-    merge.add_argument("--config-dir", type=Path, help="take the config and tokenizer from this folder")
-    merge.set_defaults(run=commands.merge, extra="local")
-
-    evaluate = subcommands.add_parser("eval", help="answer question files greedily and score the answers")
-    evaluate.add_argument("--model", required=True, help="a folder or a Hugging Face name")
-    evaluate.add_argument("--retriever", required=True, help="a URL or an index folder")
-    evaluate.add_argument("--data", required=True, type=Path, nargs="+", help="question files, or folders of them")
-    evaluate.add_argument("--out", required=True, type=Path, help="the folder for the results")
-    evaluate.add_argument("--protocol", help="a name or a protocol.json; default: the model's own, or else 'default'")
-    evaluate.add_argument("--engine", choices=["auto", "vllm", "transformers"], default="auto")
-    evaluate.add_argument("--limit", type=_positive, help="only the first N questions of each file")
-    evaluate.add_argument("--max-turns", type=_positive, help="default: the protocol's")
-    evaluate.add_argument("--concurrency", type=_positive, help="questions in progress at once")
-    evaluate.set_defaults(run=commands.evaluate, extra="local,retriever")
-
-    index = subcommands.add_parser("index", help="build or serve a search index")
-    actions = index.add_subparsers(required=True, metavar="ACTION")
-    build = actions.add_parser("build", help="index a corpus")
-    build.add_argument("corpus", type=Path, metavar="CORPUS", help="JSON Lines or Parquet, with id and contents")
-    build.add_argument("--out", required=True, type=Path, help="the new index folder")
-    build.add_argument("--encoder", default="bm25", help="bm25 (default), or an E5 model such as intfloat/e5-base-v2")
-    build.add_argument("--vectors", type=Path, help="the encoder's ready-made FAISS flat index, to skip the encoding")
-    build.set_defaults(run=commands.index_build, extra="local,retriever")
-    serve = actions.add_parser("serve", help="serve an index folder over HTTP")
-    serve.add_argument("folder", type=Path, metavar="DIR")
-    serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s; the server has no authentication")
-    serve.add_argument("--port", type=int, default=8000, help="default: %(default)s")
-    serve.set_defaults(run=commands.index_serve, extra="local,retriever")
-    return parser
+    summary = "turn sharded checkpoints, ours or the authors', into Hugging Face models"
+    add = _command(subcommands, "merge", summary, commands.merge, extra="local").add_argument
+    add("folder", type=Path, metavar="RUN", help="the run's save_path")
+    add("steps", type=int, nargs="*", metavar="STEP", help="default: every saved step")
+    add("--dtype", choices=["bfloat16", "float32"], help="default: the precision of the run")
+    add("--config-dir", type=Path, help="take the config and tokenizer from this folder")
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number of 1 or more")
-    return int(text)
+def _add_evaluation(subcommands: Any) -> None:
+    command = _command(subcommands, "eval", "answer questions and score the answers, or resume", commands.evaluate)
+    add = command.add_argument
+    add("--model", required=True, help="a folder, a Hugging Face name, SGLang's URL, or a URL that ends in /v1")
+    add("--retriever", help="a URL or an index folder")
+    add("--data", required=True, nargs="+", help="question files, folders of them, or benchmarks' names")
+    add("--data-dir", type=Path, default=Path("data"), help="where benchmarks are kept; default: %(default)s")
+    add("--out", required=True, type=Path, help="the folder for the results")
+    add("--limit", type=_whole(1), help="only the first N questions of each dataset")
+
+    add = command.add_argument_group("what the model meets").add_argument
+    add("--agent", choices=get_args(AgentName), help="default: the protocol's, which is usually memsearcher")
+    add("--protocol", help="a name or a protocol.json; default: the one that the model was trained on")
+    add("--max-turns", type=_whole(1), help="default: the protocol's")
+    add("--temperature", type=_amount(0), default=0.0, help="default: 0, which is greedy")
+    add("--seed", type=_whole(0), default=0)
+
+    add = command.add_argument_group("engines and servers").add_argument
+    add("--engine", choices=["auto", "vllm", "transformers"], default="auto", help="for a model on this machine")
+    add("--tokenizer", help="a folder or a Hugging Face name; default: the model's, as its server names it")
+    add("--model-name", help="for a server that has several models")
+    add("--concurrency", type=_whole(1), default=CONCURRENCY, help="questions at once; default: %(default)s")
+    add("--timeout", type=_amount(0.001), default=600.0, help="seconds for one request; default: %(default)g")
+    add("--retries", type=_whole(0), default=5, help="of one request; default: %(default)s")
+
+    add = command.add_argument_group("scores").add_argument
+    add("--judge", metavar="URL", help="an OpenAI-compatible endpoint, for model-labelled verdicts")
+    add("--judge-model", help="if that endpoint has several models")
+    _add_score_options(add)
+
+
+def _add_rescoring(subcommands: Any) -> None:
+    add = _command(subcommands, "score", "score a file of predictions", commands.score).add_argument
+    add("file", type=Path, metavar="FILE", help="rows with prediction and golden_answers")
+    _add_score_options(add)
+
+    add = _command(subcommands, "compare", "paired differences of two evaluations", commands.compare).add_argument
+    add("first", type=Path, metavar="DIR")
+    add("second", type=Path, metavar="DIR")
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def _add_score_options(add: Callable[..., Any]) -> None:
+    add("--cjk", action="store_true", help="add an F1 over Chinese, Japanese and Korean characters")
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def _add_data(subcommands: Any) -> None:
+    actions = _group(subcommands, "data", "convert or download question files")
+    add = _command(actions, "convert", "any question file to JSON Lines", commands.data_convert).add_argument
+    add("file", type=Path, metavar="FILE")
+    add("--output", required=True, type=Path, metavar="OUT.jsonl")
+
+    add = _command(actions, "prepare", "make the paper's training file", commands.data_prepare).add_argument
+    add("--data_sources", default="nq,hotpotqa", help="FlashRAG's datasets; default: %(default)s")
+    add("--searchr1_parquet", type=Path, nargs="+", metavar="FILE", help="convert these instead of downloading")
+    add("--output", type=Path, default=Path("data/nq+hotpotqa_train_converted.parquet"), help="default: %(default)s")
+    add("--data-dir", type=Path, default=Path("data"), help="where downloads are kept; default: %(default)s")
+
+    actions = _group(subcommands, "protocol", "import the authors' prompts")
+    command = _command(actions, "import-original", "make --protocol original available", commands.import_original)
+    command.add_argument("--from", dest="file", type=Path, help="their memsearcher.py; default: download it")
+
+
+def _add_index(subcommands: Any) -> None:
+    actions = _group(subcommands, "index", "build or serve a search index")
+    add = _command(actions, "build", "index a corpus", commands.index_build).add_argument
+    add("corpus", type=Path, metavar="CORPUS", help="rows with id and contents, or with title and text")
+    add("--out", required=True, type=Path, help="the new index folder")
+    add("--encoder", default="bm25", help="bm25 (default), or an E5 model such as intfloat/e5-base-v2")
+    add("--vectors", type=Path, help="the encoder's ready-made FAISS flat index, to skip the encoding")
+
+    add = _command(actions, "serve", "serve an index folder over HTTP", commands.index_serve).add_argument
+    add("folder", type=Path, metavar="DIR")
+    add("--host", default="127.0.0.1", help="default: %(default)s; the server has no authentication")
+    add("--port", type=int, default=8000, help="default: %(default)s")
+
+
+def _command(group: Any, name: str, summary: str, run: Callable[..., None], extra: str = "local,retriever") -> _Parser:
+    """`extra` is what to install if one of the command's imports is missing."""
+    command: _Parser = group.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    command.set_defaults(run=run, extra=extra)
+    return command
+
+
+def _group(subcommands: Any, name: str, summary: str) -> Any:
+    return subcommands.add_parser(name, help=summary).add_subparsers(required=True, metavar="ACTION")
+
+
+def _whole(least: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"'{text}' is not a whole number of {least} or more")
+        return int(text)
+
+    return whole_number
+
+
+def _amount(least: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= float(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"'{text}' is not a number of {least} or more")
+        return float(text)
+
+    return number

@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from memsearcher.agent.trajectory import Passage
-from memsearcher.datasets.rows import as_text, read_rows
+from memsearcher.datasets.formats.cells import as_text
+from memsearcher.datasets.rows import read_rows
 from memsearcher.errors import UserError
 
 
 def read_corpus(path: Path) -> Iterator[Passage]:
     """Stream the passages in file order. A bad row is an error: skipping it would shift rows against an index."""
     number = -1
-    for number, (place, row) in enumerate(read_rows(path)):
+    for number, (place, row) in enumerate(read_rows(path, ("contents", "text"))):
         contents = as_text(row.get("contents"))
         if contents is None and (text := as_text(row.get("text"))) is not None:
             contents = f'"{as_text(row.get("title")) or ""}"\n{text}'

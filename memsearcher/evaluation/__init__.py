@@ -1,1 +1,3 @@
-"""Running an agent over question files and scoring it."""
+"""Answering datasets so that nothing is lost, and the statistics of the answers."""
+
+CONCURRENCY = 256  # Questions in progress at once, unless the user says otherwise.

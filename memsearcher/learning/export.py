@@ -11,13 +11,14 @@ from pathlib import Path
 import torch
 import torch.distributed.checkpoint as dcp
 from huggingface_hub import save_torch_state_dict
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from memsearcher.agent.protocol import PROTOCOL_FILE
 from memsearcher.errors import UserError
 from memsearcher.files import read_record
 from memsearcher.learning.checkpoints import ACTOR, MANIFEST, MODEL_FILES, copy_model_files, damaged, load_shards
 from memsearcher.learning.settings import Precision
+from memsearcher.original import checkpoint as original
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +28,12 @@ def is_merged(folder: Path) -> bool:
 
 
 def merge(folder: Path, precision: Precision | None = None, config_folder: Path | None = None) -> None:
-    """Export `folder/actor` into `folder`, by default in the precision that the run computed in."""
+    """Export `folder/actor`, ours or the authors', into `folder`, by default in the precision of its run."""
     actor = folder / ACTOR
-    if not (actor / MANIFEST).is_file():
-        raise UserError(f"{actor} has no {MANIFEST}. Only checkpoints written by `memsearcher train` can be merged.")
-    trained_in = read_record(actor / MANIFEST)["precision"]
+    theirs = original.shard_files(actor)
+    if not theirs and not (actor / MANIFEST).is_file():
+        raise UserError(f"{actor} has neither {MANIFEST} nor model_world_size_W_rank_R.pt. Copy the whole checkpoint.")
+    trained_in: Precision = "bfloat16" if theirs else read_record(actor / MANIFEST)["precision"]
     precision = precision or trained_in
     source = config_folder or actor / MODEL_FILES
     if not (source / "config.json").is_file():
@@ -41,20 +43,20 @@ def merge(folder: Path, precision: Precision | None = None, config_folder: Path 
             "%s has no tokenizer, so the merged model has none. Copy the start model's into %s.", source, folder
         )
 
-    weights = _read_weights(actor, getattr(torch, precision))
-    if AutoConfig.from_pretrained(source).tie_word_embeddings:
-        weights.pop("lm_head.weight", None)
+    dtype = getattr(torch, precision)
+    weights = _fitted(original.read_weights(theirs, dtype) if theirs else _read_weights(actor, dtype), source)
     with tempfile.TemporaryDirectory(prefix=".merge-", dir=folder) as name:
         scratch = Path(name)
         save_torch_state_dict(weights, scratch)
         copy_model_files(source, scratch)
         _amend_config(scratch / "config.json", precision)
-        shutil.copyfile(actor / PROTOCOL_FILE, scratch / PROTOCOL_FILE)
+        if not theirs:
+            shutil.copyfile(actor / PROTOCOL_FILE, scratch / PROTOCOL_FILE)
         # config.json goes first and comes back last, so a half-written export never loads.
         for stale in [folder / "config.json", *folder.glob("model*.safetensors*")]:
             stale.unlink(missing_ok=True)
         for file in sorted(scratch.iterdir(), key=lambda file: file.name == "config.json"):
-            shutil.copymode(actor / MANIFEST, file)  # safetensors makes its files readable by the owner only.
+            shutil.copymode(scratch / "config.json", file)  # safetensors makes its files readable by the owner only.
             file.replace(folder / file.name)
     log.info("Merged %s (%s)", folder, precision)
 
@@ -73,6 +75,25 @@ def _read_weights(actor: Path, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         load_shards({"model": weights}, actor, no_dist=True)
     return weights
+
+
+def _fitted(weights: dict[str, torch.Tensor], source: Path) -> dict[str, torch.Tensor]:
+    """The weights that this config describes, with a tied head once. Another model's config is refused."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(source, trust_remote_code=False))
+    wanted = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    found = {name: tuple(weight.shape) for name, weight in weights.items() if "rotary_emb" not in name}
+    if "lm_head.weight" in found.keys() - wanted.keys():
+        embeddings = weights.get("model.embed_tokens.weight", weights["lm_head.weight"])
+        if torch.equal(weights["lm_head.weight"], embeddings):
+            del found["lm_head.weight"]
+    for name in wanted | found:
+        if wanted.get(name) != found.get(name):
+            raise UserError(
+                f"{source / 'config.json'} is another model's: it gives {name} the shape {wanted.get(name)}, and the "
+                f"checkpoint has {found.get(name)}. Set HF_CONFIG_DIR or --config-dir to the start model's folder."
+            )
+    return {name: weights[name] for name in wanted}
 
 
 def _amend_config(path: Path, precision: str) -> None:

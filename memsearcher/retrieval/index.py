@@ -51,5 +51,5 @@ def build_index(corpus: Path, out: Path, encoder: str = BM25, vectors: Path | No
                 adopt_vectors(folder, store, Encoder(settings), vectors, corpus)
             else:
                 encode_passages(folder, store, Encoder(settings))
-        Manifest(len(store), settings).save(folder)
+        Manifest(len(store), store.sha256(), settings).save(folder)
     log.info("Indexed %d passages with %s in %s", len(store), encoder, out)

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from memsearcher.errors import UserError
 from memsearcher.files import read_record, write_record
@@ -13,10 +14,15 @@ MANIFEST = "index.json"
 @dataclass(frozen=True)
 class Manifest:
     num_passages: int
+    passages_sha256: str
     encoder: EncoderSettings | None  # None for BM25.
 
+    def describe(self) -> dict[str, Any]:
+        """As stored, as `/health` tells it, and as results record it."""
+        return {"kind": "flat" if self.encoder else "bm25", **asdict(self)}
+
     def save(self, folder: Path) -> None:
-        write_record(folder / MANIFEST, {"kind": "flat" if self.encoder else "bm25", **asdict(self)})
+        write_record(folder / MANIFEST, self.describe())
 
     @classmethod
     def load(cls, folder: Path) -> "Manifest":
@@ -26,4 +32,5 @@ class Manifest:
                 "Build one with `memsearcher index build CORPUS --out DIR`, or give a retriever's http:// URL."
             )
         fields = read_record(folder / MANIFEST)
-        return cls(fields["num_passages"], fields["encoder"] and EncoderSettings(**fields["encoder"]))
+        encoder = fields["encoder"] and EncoderSettings(**fields["encoder"])
+        return cls(fields["num_passages"], fields["passages_sha256"], encoder)

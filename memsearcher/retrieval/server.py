@@ -3,7 +3,6 @@
 import asyncio
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 from typing import Any
 
 import uvicorn
@@ -48,7 +47,7 @@ def create_app(index: Index) -> FastAPI:
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
-        return {"status": "healthy", **asdict(index.manifest)}
+        return {"status": "healthy", "index": index.manifest.describe()}
 
     @app.post("/search")
     async def search(request: SearchRequest) -> JSONResponse:

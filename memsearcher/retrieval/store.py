@@ -1,5 +1,6 @@
 """Passages on disk, found by row number without loading the corpus."""
 
+import hashlib
 import json
 import mmap
 from array import array
@@ -31,6 +32,9 @@ class PassageStore:
                 offsets.append(offsets[-1] + file.write(json_line(vars(passage)).encode()))
         np.save(folder / _OFFSETS, np.asarray(offsets))
         return cls(folder)
+
+    def sha256(self) -> str:
+        return hashlib.sha256(self._bytes).hexdigest()
 
     def __len__(self) -> int:
         return len(self._offsets) - 1

@@ -2,13 +2,16 @@
 
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
 METRICS = ("em", "f1", "acc", "precision", "recall")
+CJK_F1 = "f1_cjk"
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ALL_OR_NOTHING = {"yes", "no", "noanswer"}
+_CJK = re.compile("[\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U000323af]")
 
 
 def normalize(text: str) -> str:
@@ -16,11 +19,20 @@ def normalize(text: str) -> str:
     return " ".join(re.sub(r"\b(?:a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split())
 
 
-def score_answer(prediction: str, golden_answers: Sequence[str]) -> dict[str, float]:
-    """Each of `METRICS` at its best over the golden answers."""
+def score_answer(prediction: str, golden_answers: Sequence[str], cjk: bool = False) -> dict[str, float]:
+    """Each of `METRICS` at its best over the golden answers. `cjk` adds an F1 in which such characters are words."""
     predicted = normalize(prediction)
     scores = [_compare(predicted, normalize(gold)) for gold in golden_answers]
-    return {name: max((score[name] for score in scores), default=0.0) for name in METRICS}
+    best = {name: max((score[name] for score in scores), default=0.0) for name in METRICS}
+    if cjk:
+        best[CJK_F1] = score_answer(_spaced(prediction), list(map(_spaced, golden_answers)))["f1"]
+    return best
+
+
+def _spaced(text: str) -> str:
+    """Full-width forms made plain, no punctuation of any script, and spaces around each CJK character."""
+    kept = (sign for sign in unicodedata.normalize("NFKC", text) if not unicodedata.category(sign).startswith("P"))
+    return _CJK.sub(r" \g<0> ", "".join(kept))
 
 
 def _compare(predicted: str, gold: str) -> dict[str, float]:

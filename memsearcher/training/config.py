@@ -115,6 +115,9 @@ class Config:
     sft: SFTSettings
     protocol: Protocol
 
+    def __post_init__(self) -> None:
+        require(self.protocol.agent in ("memsearcher", "react"), "agent must be memsearcher or react for training")
+
 
 def load_config(overrides: Sequence[str]) -> Config:
     return validate(Config, compose_settings("train", overrides))

@@ -48,7 +48,13 @@ def _tokenizer(protocol: Protocol) -> Any:
     templates = [
         *(demo_world.FACT, demo_world.ONE_HOP, demo_world.TWO_HOPS, teachers.DEMO_SEPARATOR),
         *(teachers.search(teachers.DEMO_QUERY), teachers.remember("{memory}"), teachers.answer("{town}")),
-        *(protocol.user, protocol.tool_response + protocol.memory_instruction, "user\n", "assistant\n"),
+        *(
+            protocol.system,
+            protocol.user,
+            protocol.tool_response + protocol.memory_instruction,
+            "user\n",
+            "assistant\n",
+        ),
     ]
     phrases = [part for text in templates for part in re.split(r"\{\w+\}|(</?think>)", text) if part]
     names = [*demo_world.TOWNS, *demo_world.RELATIONS, *demo_world.YEARS]

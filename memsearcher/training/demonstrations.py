@@ -48,9 +48,12 @@ class Lesson:
     async def sample(self, request: Request) -> Completion:
         try:
             reply = next(self._script) if self._passages is None else self._script.send(self._passages)
+            if self._chat.protocol.agent == "react" and reply.startswith("<memory>"):
+                reply = self._script.send([])
         except StopIteration:
             reply = ""
         self._passages = []
+        assert self._chat.end_id is not None
         token_ids = [*self._chat.encode_reply(reply.removeprefix(self._chat.protocol.prefill)), self._chat.end_id]
         token_ids = token_ids[: request.max_tokens]
         return Completion(token_ids, [0.0] * len(token_ids))

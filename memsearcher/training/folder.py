@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from memsearcher.errors import UserError
-from memsearcher.files import write_text
+from memsearcher.files import locked, write_text
 from memsearcher.learning.checkpoints import saved_steps
 from memsearcher.settings import flatten
 from memsearcher.training.config import Config, config_yaml
@@ -32,19 +31,11 @@ _SHAPE_INDEX = ("seed", "demo", "retriever.corpus", "retriever.encoder", "retrie
 def claim_folder(config: Config) -> Iterator[None]:
     """Lock `save_path`, refuse settings that contradict its checkpoints, and store the settings in it."""
     run = config.save_path
-    run.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(run / ".lock", timeout=0)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise UserError(f"Another run is writing to {run}. Wait for it, or set another save_path.") from None
-    try:
+    with locked(run, f"Another run is writing to {run}. Wait for it, or set another save_path."):
         resolved = config_yaml(config)
         _check_contents(run, yaml.safe_load(resolved))
         write_text(run / CONFIG, resolved)
         yield
-    finally:
-        lock.release()
 
 
 def _check_contents(run: Path, settings: dict[str, Any]) -> None:

@@ -42,7 +42,8 @@ def describe(groups: Sequence[Group]) -> dict[str, float]:
     attempts = [attempt for group in groups for attempt in group.attempts]
     turns = [turn for attempt in attempts for turn in attempt.trajectory.turns]
     scores = [score_answer(a.trajectory.answer or "", g.question.golden_answers) for g in groups for a in g.attempts]
-    context_tokens = [len(turn.context.token_ids) for turn in turns]
+    contexts = [context for attempt in attempts for context in attempt.trajectory.contexts]
+    context_tokens = [len(context.token_ids) for context in contexts]
     memory_tokens = [turn.memory_tokens for turn in turns if turn.memory is not None]
     return {
         "reward": fmean(attempt.reward.value for attempt in attempts),
@@ -53,9 +54,9 @@ def describe(groups: Sequence[Group]) -> dict[str, float]:
         "abs_advantage": fmean(abs(attempt.advantage) for attempt in attempts),
         "turns": len(turns) / len(attempts),
         "bad_calls": _mean(search.error is not None for turn in turns for search in turn.searches),
-        "context_tokens": fmean(context_tokens),
-        "context_tokens_max": max(context_tokens),
-        "sampled_tokens": fmean(len(turn.context.logprobs) for turn in turns),
+        "context_tokens": _mean(context_tokens),
+        "context_tokens_max": max(context_tokens, default=0),
+        "sampled_tokens": _mean(len(context.logprobs) for context in contexts),
         "memory_tokens": _mean(memory_tokens),
         "memory_tokens_max": max(memory_tokens, default=0),
         **{f"cut_{kind}": sum(turn.cuts.count(kind) for turn in turns) for kind in ("question", "passage", "memory")},

@@ -53,7 +53,8 @@ def every_context(group: Group, config: Config) -> list[Sample]:
     """Each context is trained on alone, with its trajectory's advantage. That is how a memory gets its credit."""
     samples = []
     for attempt in group.attempts:
-        for turn in attempt.trajectory.turns:
-            credited = config.advantage_contexts == "all" or turn is attempt.trajectory.turns[-1]
-            samples.append(Sample(turn.context, attempt.advantage if credited else 0.0))
+        contexts = attempt.trajectory.contexts
+        for context in contexts:
+            credited = config.advantage_contexts == "all" or context is contexts[-1]
+            samples.append(Sample(context, attempt.advantage if credited else 0.0))
     return samples

@@ -3,7 +3,7 @@
 import socket
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +17,7 @@ from memsearcher.learning.checkpoints import load_checkpoint, save_checkpoint
 from memsearcher.learning.packing import Sample
 from memsearcher.training.cluster import Hardware, gather, thread_limit
 from memsearcher.training.config import Config
+from memsearcher.training.prepare import Setup
 
 _PLACEMENT_SECONDS = 60
 
@@ -62,7 +63,8 @@ class Rank:
 
 
 class Learners:
-    def __init__(self, config: Config, hardware: Hardware, model: Path, with_reference: bool) -> None:
+    def __init__(self, config: Config, setup: Setup, model: Path, with_reference: bool) -> None:
+        config, hardware = replace(config, protocol=setup.chat.protocol), setup.hardware
         self._config = config
         cluster, gpus = config.cluster, int(hardware.device == "cuda")
         # A bundle cannot be empty, so on a CPU it holds a token amount of memory.

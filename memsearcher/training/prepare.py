@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from memsearcher.agent.chat import Chat
-from memsearcher.datasets.questions import Question, question_files, read_datasets, read_questions
+from memsearcher.datasets.questions import Question, read_questions
+from memsearcher.datasets.selection import Dataset, open_datasets, question_files
 from memsearcher.errors import UserError
 from memsearcher.hub import model_folder
+from memsearcher.original.prompts import with_imported_texts
 from memsearcher.retrieval.client import check_retriever
 from memsearcher.retrieval.embedded import embedded_retriever
 from memsearcher.retrieval.manifest import Manifest
-from memsearcher.samplers.local import load_chat
+from memsearcher.samplers.tokenizer import load_chat
 from memsearcher.training.cluster import Cluster, Hardware, choose_hardware
 from memsearcher.training.config import Config
 from memsearcher.training.folder import INDEX, WORLD, claim_folder
@@ -25,9 +27,9 @@ log = logging.getLogger(__name__)
 class Setup:
     hardware: Hardware
     model: Path
-    chat: Chat
+    chat: Chat  # Its protocol is the config's, with any imported texts filled in.
     questions: list[Question]
-    held_out: dict[str, list[Question]]
+    held_out: list[Dataset]
     retriever_url: str
 
 
@@ -46,8 +48,11 @@ def prepare(config: Config) -> Iterator[Setup]:
 
         questions, held_out = _read_data(config)
         _check_retriever(config, num_nodes=len(gpus_by_node))
+        protocol = with_imported_texts(config.protocol)
         model = model_folder(config.model)
-        chat = load_chat(model, config.protocol)
+        chat = load_chat(model, protocol)
+        if chat.max_context_tokens == chat.window:
+            log.warning("The model takes %d tokens, fewer than the protocol allows. More is an overflow.", chat.window)
 
         url = config.retriever.url or stack.enter_context(embedded_retriever(_index_folder(config)))
         cluster.start()
@@ -59,8 +64,8 @@ def prepare(config: Config) -> Iterator[Setup]:
         yield Setup(hardware, model, chat, questions, held_out, url)
 
 
-def _read_data(config: Config) -> tuple[list[Question], dict[str, list[Question]]]:
-    _must_exist(config.data.train, "data.train (TRAIN_FILES) to your question files")
+def _read_data(config: Config) -> tuple[list[Question], list[Dataset]]:
+    _must_exist(config.data.train, "data.train (TRAIN_FILES), or run data/prepare_train_data.py for the paper's")
     _must_exist(config.data.test, "data.test (TEST_FILES) to held-out question files, or to []")
     questions = []
     for file in question_files(config.data.train):
@@ -70,7 +75,7 @@ def _read_data(config: Config) -> tuple[list[Question], dict[str, list[Question]
                 f"{file} has {len(unanswered)} questions without answers, the first {unanswered[0].text!r:.80}. "
                 "Training needs golden_answers for each: add them, or drop those rows."
             )
-    return questions, read_datasets(config.data.test, config.data.test_limit)
+    return questions, open_datasets(config.data.test, config.data.test_limit)
 
 
 def _check_retriever(config: Config, num_nodes: int) -> None:

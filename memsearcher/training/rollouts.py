@@ -15,10 +15,12 @@ from memsearcher.agent.protocol import Protocol
 from memsearcher.agent.trajectory import Trajectory
 from memsearcher.datasets.questions import Question
 from memsearcher.retrieval.client import SearchClient
-from memsearcher.samplers.local import EngineSettings, load_chat, open_sampler
+from memsearcher.samplers.local import EngineSettings, open_sampler
+from memsearcher.samplers.tokenizer import load_chat
 from memsearcher.training.cluster import Hardware, actor_errors, gather, thread_limit
 from memsearcher.training.config import Config
 from memsearcher.training.learners import Location
+from memsearcher.training.prepare import Setup
 
 _MAX_RUNNING_CALLS = 10_000
 
@@ -43,10 +45,8 @@ class RolloutWorker:
 
 
 class Rollouts:
-    def __init__(
-        self, config: Config, hardware: Hardware, model: Path, retriever_url: str, learners: list[Location]
-    ) -> None:
-        self._config = config
+    def __init__(self, config: Config, setup: Setup, model: Path, learners: list[Location]) -> None:
+        self._config, hardware = config, setup.hardware
         self.weight_transfer: Literal["ipc", "nccl"] | None = None
         if (hardware.device, hardware.engine) == ("cuda", "vllm"):
             self.weight_transfer = "nccl" if config.sampler.gpus else "ipc"
@@ -55,7 +55,7 @@ class Rollouts:
             engine=hardware.engine,
             device=hardware.device,
             precision=hardware.precision,
-            max_context_tokens=load_chat(model, config.protocol).max_context_tokens,
+            max_context_tokens=setup.chat.max_context_tokens,
             temperature=config.rollout.sampling.temperature,
             tensor_parallel=config.sampler.tensor_parallel,
             gpu_memory_share=config.sampler.gpu_memory_share,
@@ -67,7 +67,7 @@ class Rollouts:
             for place in place_workers(config, hardware, learners)
         ]
         self._next_worker = itertools.cycle(self.workers)
-        gather([worker.start.remote(settings, config.protocol, retriever_url) for worker in self.workers])
+        gather([worker.start.remote(settings, setup.chat.protocol, setup.retriever_url) for worker in self.workers])
 
     def __enter__(self) -> Self:
         return self
@@ -84,10 +84,10 @@ class Rollouts:
             calls.append(next(self._next_worker).run.remote(question.text, settings.sampling, seeds))
         return gather(calls)
 
-    async def answer(self, question: str) -> Trajectory:
+    async def answer(self, question: str, seed: str) -> Trajectory:
         """One greedy attempt."""
         with actor_errors():
-            trajectories: list[Trajectory] = await next(self._next_worker).run.remote(question, GREEDY, [""])
+            trajectories: list[Trajectory] = await next(self._next_worker).run.remote(question, GREEDY, [seed])
         return trajectories[0]
 
     def call(self, method: str, *arguments: Any) -> None:

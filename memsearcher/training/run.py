@@ -3,15 +3,21 @@
 import asyncio
 import logging
 import math
+import shutil
+from contextlib import ExitStack
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from memsearcher.errors import UserError
-from memsearcher.evaluation.runner import describe_settings, evaluate, stored_results
+from memsearcher.evaluation.folder import OtherSettings, claim_folder, dataset_folders
+from memsearcher.evaluation.run import describe_settings
+from memsearcher.evaluation.runner import answer_missing
+from memsearcher.evaluation.summary import summarise
 from memsearcher.files import write_record
+from memsearcher.hub import weights_fingerprint
 from memsearcher.learning.checkpoints import saved_steps, step_folder
 from memsearcher.learning.export import is_merged, merge
+from memsearcher.retrieval.client import check_retriever
 from memsearcher.training import weight_sync
 from memsearcher.training.config import Config
 from memsearcher.training.folder import EVALUATION, SUMMARY
@@ -24,8 +30,6 @@ from memsearcher.training.sft import warm_start
 
 log = logging.getLogger(__name__)
 
-Results = dict[str, dict[str, Any]]
-
 
 def train(config: Config) -> dict[str, Any]:
     """Run or resume the recipe, and return what `summary.json` holds."""
@@ -37,11 +41,11 @@ def train(config: Config) -> dict[str, Any]:
         final = step_folder(config.save_path, last)
 
         with (
-            Learners(config, setup.hardware, start, with_reference=config.loss.kl_coef > 0) as learners,
-            Rollouts(config, setup.hardware, start, setup.retriever_url, learners.locate()) as rollouts,
+            Learners(config, setup, start, with_reference=config.loss.kl_coef > 0) as learners,
+            Rollouts(config, setup, start, learners.locate()) as rollouts,
             Recorder(config, steps) as recorder,
         ):
-            before = _evaluate(config, setup, rollouts, start, "before", reuse=done > 0)
+            before = _evaluate(config, setup, rollouts, start, "before")
             sync = weight_sync.connect(config, setup.hardware, learners, rollouts)
             if done:
                 log.info("Resuming after step %d of %d", done, last)
@@ -53,12 +57,12 @@ def train(config: Config) -> dict[str, Any]:
                 merge(final)
             if setup.held_out:
                 rollouts.call("load_weights", final)
-            after = _evaluate(config, setup, rollouts, final, "after", reuse=not steps)
+            after = _evaluate(config, setup, rollouts, final, "after")
 
         summary: dict[str, Any] = {"steps": last, "model": str(final)}
-        for metric in ("em", "f1"):
-            summary |= {f"{metric}_before": _mean(before, metric), f"{metric}_after": _mean(after, metric)}
-        summary |= {"before": before, "after": after}
+        for stage, result in (("before", before), ("after", after)):
+            summary |= {f"{metric}_{stage}": result["mean"][metric] if result else None for metric in ("em", "f1")}
+            summary[stage] = {part: result[part] for part in ("datasets", "mean") if result}
         write_record(config.save_path / SUMMARY, summary)
         return summary
 
@@ -71,26 +75,27 @@ def train_warm_start(config: Config) -> Path:
         return warm_start(config, setup)
 
 
-def _evaluate(config: Config, setup: Setup, rollouts: Rollouts, model: Path, stage: str, reuse: bool) -> Results:
+def _evaluate(config: Config, setup: Setup, rollouts: Rollouts, model: Path, stage: str) -> dict[str, Any]:
+    """The held-out summary of `model`, which the workers hold. Answers that it gave before are kept."""
     if not setup.held_out:
         return {}
-    out, retriever = config.save_path / EVALUATION / stage, config.retriever
-    settings = describe_settings(
-        model=str(model),
-        engine=setup.hardware.engine,
-        protocol=config.protocol,
-        retriever=str(retriever.url or retriever.index or retriever.corpus),
-        data=config.data.test,
-        limit=config.data.test_limit,
-    )
-    stored = stored_results(out, settings) if reuse else None
-    results = stored or asyncio.run(evaluate(rollouts.answer, setup.held_out, out, settings))
-    if (em := _mean(results, "em")) is not None:
+    out, hardware = config.save_path / EVALUATION / stage, setup.hardware
+    name = model.relative_to(config.save_path) if model.is_relative_to(config.save_path) else config.model
+    identity = {"model": str(name), "weights": weights_fingerprint(model)}
+    identity |= {"engine": hardware.engine, "precision": hardware.precision}
+    index = check_retriever(setup.retriever_url)
+    settings = describe_settings(identity, setup.chat.protocol, index, config.data.test_limit)
+    with ExitStack() as stack:
+        try:
+            if {folder.name for folder in dataset_folders(out)} - {dataset.name for dataset in setup.held_out}:
+                raise OtherSettings
+            stack.enter_context(claim_folder(out, settings, setup.held_out))
+        except OtherSettings:  # The run has gone on, or has other test files.
+            shutil.rmtree(out)
+            stack.enter_context(claim_folder(out, settings, setup.held_out))
+        if fault := asyncio.run(answer_missing(rollouts.answer, setup.held_out, out)):
+            raise fault
+        summary = summarise(out, servers={})
+    if (em := summary["mean"]["em"]) is not None:
         log.info("Held-out EM %s GRPO: %.3f", stage, em)
-    return results
-
-
-def _mean(results: Results, metric: str) -> float | None:
-    """Over datasets, as the paper averages. None without held-out answers."""
-    values = [result[metric] for result in results.values() if result[metric] is not None]
-    return fmean(values) if values else None
+    return summary

@@ -30,7 +30,7 @@ def warm_start(config: Config, setup: Setup) -> Path:
     folder = step_folder(config.save_path / WARM_START, config.sft.steps)
     if config.sft.steps not in saved_steps(folder.parent):
         demonstrations = asyncio.run(_demonstrations(config, setup))
-        with Learners(config, setup.hardware, setup.model, with_reference=False) as learners:
+        with Learners(config, setup, setup.model, with_reference=False) as learners:
             _imitate(config, learners, demonstrations)
             learners.save(folder)
     if not is_merged(folder):
@@ -56,7 +56,7 @@ def _imitate(config: Config, learners: Learners, demonstrations: list[Trajectory
     progress = Progress("Warm start", settings.steps)
     for step in range(1, settings.steps + 1):
         batch = batch_at(demonstrations, settings.batch_size, step, config.seed)
-        samples = [Sample(turn.context) for trajectory in batch for turn in trajectory.turns]
+        samples = [Sample(context) for trajectory in batch for context in trajectory.contexts]
         report = learners.imitate(samples, _learning_rate(step, settings))
         lines.append(json_line({"step": step, "format_version": FORMAT_VERSION, **report}))
         if "console" in config.logger:

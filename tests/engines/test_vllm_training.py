@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.commands import ROOT, addresses_in, read_jsonl, run, traced, write_jsonl
+from support.commands import ROOT, addresses_in, read_jsonl, write_jsonl
 from support.models import write_model
 from support.world import QUESTIONS
 
@@ -40,8 +40,8 @@ def test_each_sync_brings_vllm_to_the_learner_s_weights(tmp_path, retriever_url,
 
     with (
         prepare(config) as setup,
-        Learners(config, setup.hardware, setup.model, with_reference=True) as learners,
-        Rollouts(config, setup.hardware, setup.model, retriever_url, learners.locate()) as rollouts,
+        Learners(config, setup, setup.model, with_reference=True) as learners,
+        Rollouts(config, setup, setup.model, learners.locate()) as rollouts,
     ):
         sync = weight_sync.connect(config, setup.hardware, learners, rollouts)
         groups, gap = roll_out(0)
@@ -56,12 +56,9 @@ def test_each_sync_brings_vllm_to_the_learner_s_weights(tmp_path, retriever_url,
             assert before > 1e-2 and after < 1e-3
 
 
-def test_a_whole_run_with_vllm_stays_on_loopback(tmp_path):
-    short = ["recipe=demo", "steps=2", "sft.steps=250", "sft.demonstrations=300", "data.test_limit=16"]
-    command = ["bash", ROOT / "train.sh", *short, *ENGINES, "rollout.questions=4", "save_path=run"]
-    run(*traced(tmp_path / "trace"), *command, cwd=tmp_path).ok()
-    lines = read_jsonl(tmp_path / "run/metrics.jsonl")
+def test_a_whole_run_with_vllm_stays_on_loopback(demo):
+    lines = read_jsonl(demo / "metrics.jsonl")
     assert len(lines) == 2 and all(line["turns"] > 1 and line["logprob_gap"] < 1e-4 for line in lines)
     assert lines[0]["abs_advantage"] > 0 and lines[1]["kl"] > 1e-6
-    assert json.loads((tmp_path / "run/eval/after/summary.json").read_text())["settings"]["engine"] == "vllm"
-    assert addresses_in(tmp_path / "trace") - {"::1"} == {"127.0.0.1"}
+    assert json.loads((demo / "eval/after/summary.json").read_text())["settings"]["engine"] == "vllm"
+    assert addresses_in(demo.parent / "trace") - {"::1"} == {"127.0.0.1"}

@@ -103,3 +103,9 @@ def addresses_in(trace):
         pytest.skip("strace is not installed")
     found = re.findall(r'inet_addr\("(.+?)"\)|inet_pton\(AF_INET6, "(.+?)"', trace.read_text())
     return {(four or six).removeprefix("::ffff:") for four, six in found}
+
+
+def results_in(out, name="quiz"):
+    """An evaluation folder's summary of one dataset, and its predictions."""
+    summary = json.loads((out / "summary.json").read_text())
+    return summary["datasets"][name], read_jsonl(out / name / "predictions.jsonl")

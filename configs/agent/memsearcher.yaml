@@ -1,0 +1,3 @@
+# @package protocol
+# The paper's agent. Its prompts are the protocol's own.
+agent: memsearcher

@@ -1,0 +1,60 @@
+#!/usr/bin/env bash
+# Serve a model with SGLang, for eval.sh: MODEL_PATH=NAME_OR_FOLDER bash launch_server.sh [SGLang's arguments].
+# Also SERVED_NAME, TP, HOST, PORT, and SGLANG_PYTHON for the Python that has SGLang. See docs/evaluation.md.
+set -euo pipefail
+ROOT="$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)"
+host="${HOST:-127.0.0.1}" port="${PORT:-80}"
+
+refuse() {
+    echo "error: $*" >&2
+    exit 1
+}
+
+[[ -n "${MODEL_PATH:-}" ]] || refuse "Set MODEL_PATH to a model's folder or name, such as yuanqianhao/MemSearcher-3B."
+if [[ -d "$MODEL_PATH" ]]; then
+    [[ -f "$MODEL_PATH/config.json" ]] ||
+        refuse "$MODEL_PATH has no config.json. For a training run, run model_merge.sh and name RUN/global_step_N."
+    MODEL_PATH="$(cd "$MODEL_PATH" && pwd)" # The server tells this path, and evaluation looks there for the protocol.
+elif [[ "$MODEL_PATH" == [./~]* || "$MODEL_PATH" == */*/* ]]; then
+    refuse "The folder $MODEL_PATH does not exist. Check MODEL_PATH."
+fi
+
+# SGLang pins another torch than vLLM does, so it cannot share our environment.
+candidates=("$ROOT/.venv-sglang/bin/python" python python3)
+if [[ -n "${SGLANG_PYTHON:-}" ]]; then candidates=("$SGLANG_PYTHON"); fi
+python=
+for candidate in "${candidates[@]}"; do
+    if "$candidate" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("sglang"))' 2>/dev/null; then
+        python="$candidate"
+        break
+    fi
+done
+[[ -n "$python" ]] || refuse "SGLang is not installed for ${candidates[*]}. It needs an environment of its own:
+    python3 -m venv '$ROOT/.venv-sglang' && '$ROOT/.venv-sglang/bin/pip' install -r '$ROOT/requirements-sglang.txt'
+Or set SGLANG_PYTHON to a Python that has it. \`memsearcher eval --model FOLDER\` needs no server."
+
+# SGLang opens its port only after the model has loaded.
+"$python" - "$host" "$port" <<'PYTHON'
+import socket, sys
+
+host, port = sys.argv[1:]
+other = "Set PORT=30000 here, and SGL_REMOTE_URL=http://127.0.0.1:30000 for eval.sh."
+try:
+    socket.create_server((host, int(port)), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+except PermissionError:
+    sys.exit(f"error: Only root may open port {port}. {other}")
+except (OSError, OverflowError, ValueError) as error:
+    sys.exit(f"error: Cannot listen on {host}:{port} ({error}). Check HOST, or choose another PORT. {other}")
+PYTHON
+
+# SGLang refuses a context longer than the model's own.
+context=32768
+if [[ -d "$MODEL_PATH" ]]; then
+    positions="$(sed -n 's/.*"max_position_embeddings": *\([0-9][0-9]*\).*/\1/p' "$MODEL_PATH/config.json" | head -n 1)"
+    context=$((${positions:-context} < context ? ${positions:-context} : context))
+fi
+
+export DO_NOT_TRACK=1 HF_HUB_DISABLE_TELEMETRY=1
+exec "$python" -m sglang.launch_server --model-path "$MODEL_PATH" \
+    --served-model-name "${SERVED_NAME:-$(basename "$MODEL_PATH")}" --tp-size "${TP:-1}" --host "$host" --port "$port" \
+    --dtype bfloat16 --context-length "$context" "$@"

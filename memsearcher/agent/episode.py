@@ -1,0 +1,115 @@
+"""An attempt in progress: the verbs that the agent loop and the baselines are written in."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+
+from memsearcher.agent.chat import Chat
+from memsearcher.agent.interfaces import Completion, ContextOverflow, Request, Sampler, Sampling, Searcher
+from memsearcher.agent.parsing import BadCall, parse_answer, parse_call, parse_original_call
+from memsearcher.agent.trajectory import Context, Passage, Reply, Search, StopReason, Trajectory, Turn
+
+
+class Episode:
+    def __init__(
+        self, chat: Chat, sampler: Sampler, searcher: Searcher, question: str, sampling: Sampling, seed: str
+    ) -> None:
+        self.protocol, self.question = chat.protocol, question
+        self._chat, self._sampler, self._searcher = chat, sampler, searcher
+        self._sampling, self._rng = sampling, random.Random(seed)
+        self._turns: list[Turn] = []
+        self._searches: list[Search] = []  # Made, and not yet shown.
+        self._text = ""  # The current context, for servers that take text.
+        self._limit = 0  # Of the current context, in tokens.
+
+    def begin_turn(self, with_history: bool = False) -> None:
+        """With history, the new turn takes over the last one's context, which is then trained on once, whole."""
+        turn = Turn()
+        if with_history:
+            turn.context, self._turns[-1].context = self._turns[-1].context, Context()
+        self._turns.append(turn)
+        self.question = self._fit("question", self.question, self.protocol.max_question_tokens)
+
+    async def ask(self, memory: str = "", passages: Sequence[Passage] = ()) -> Reply:
+        """Open the turn's context with the prompt, and sample a reply."""
+        self._text = self._chat.prompt(self.question, memory, passages)
+        token_ids = self._chat.encode(self._text)
+        self._limit = min(len(token_ids) + self.protocol.response_budget, self._chat.max_context_tokens)
+        return await self._sample(token_ids, self.protocol.prefill)
+
+    async def show_results(self, prefilled: bool = False) -> Reply:
+        """Add what the last calls found to the context, and sample a reply."""
+        text = self._chat.results(self._searches, prefilled)
+        self._text += text
+        token_ids = self._chat.encode(text)
+        if token_ids[:1] == self._turns[-1].context.token_ids[-1:]:  # The model wrote the end of its turn itself.
+            token_ids = token_ids[1:]
+        return await self._sample(token_ids, self.protocol.prefill if prefilled else "")
+
+    async def call_tools(self, calls: list[str]) -> None:
+        """A bad call is the policy's mistake and gets a short error. A failing retriever is ours, and raises."""
+        protocol, searches = self.protocol, self._turns[-1].searches
+        parse = parse_original_call if protocol.is_original else parse_call
+        for call in calls:
+            try:
+                if len(searches) >= protocol.max_calls:
+                    raise BadCall(f"too many calls in one turn (the limit is {protocol.max_calls})")
+                await self.search(*parse(call, protocol), call=call)
+            except BadCall as mistake:
+                searches.append(Search(None, [], str(mistake), call))
+        self._searches = searches
+
+    async def search(self, query: str, top_n: int, call: str = "") -> list[Passage]:
+        budget, found = self.protocol.max_passage_tokens, await self._searcher.search(query, top_n)
+        passages = [replace(passage, contents=self._fit("passage", passage.contents, budget)) for passage in found]
+        self._turns[-1].searches.append(Search(query, passages, call=call))
+        return passages
+
+    def remember(self, text: str) -> str:
+        turn = self._turns[-1]
+        turn.memory = self._fit("memory", text, self.protocol.max_memory_tokens)
+        turn.memory_tokens = self._chat.count(turn.memory)
+        return turn.memory
+
+    def accepts(self, reply: Reply) -> bool:
+        return reply.ended or self.protocol.cut_reply == "read"
+
+    def answer(self, reply: Reply) -> Trajectory:
+        """End the attempt with the box in this reply, if it has one."""
+        if self.accepts(reply) and (answer := parse_answer(reply.text)) is not None:
+            return Trajectory(self._turns, StopReason.ANSWERED, answer)
+        return self.stop(StopReason.NO_ANSWER if reply.ended else StopReason.REPLY_CUT)
+
+    def stop(self, reason: StopReason) -> Trajectory:
+        return Trajectory(self._turns, reason)
+
+    async def _sample(self, given: list[int], prefill: str) -> Reply:
+        chat, turn = self._chat, self._turns[-1]
+        context = turn.context
+        room = self._limit - len(context.token_ids) - len(given)
+        if room <= 0:
+            raise ContextOverflow
+        context.add_given(given)
+        prompt, max_tokens = tuple(context.token_ids), min(room, self.protocol.max_reply_tokens)
+        seed, text = self._rng.getrandbits(31), chat.for_server(self._text)
+        sampled = await self._sampler.sample(
+            Request(prompt, max_tokens, chat.stop_ids, self._sampling, seed, text, chat.stop_text)
+        )
+        if isinstance(sampled, Completion):
+            token_ids = sampled.token_ids
+            context.add_sampled(token_ids, sampled.logprobs)
+            ended = not chat.stop_ids.isdisjoint(token_ids[-1:])
+            sampled = Reply(chat.decode(token_ids[:-1] if ended else token_ids), ended, len(prompt), len(token_ids))
+        else:
+            context.add_given(chat.encode_reply(sampled.text))  # Only to keep count: text is never trained on.
+        self._text += sampled.text
+        turn.replies.append(reply := replace(sampled, text=prefill + sampled.text))
+        if not reply.ended and reply.context_tokens >= (self._limit if prompt else chat.window):
+            raise ContextOverflow
+        return reply
+
+    def _fit(self, kind: str, text: str, max_tokens: int) -> str:
+        kept = self._chat.cut(text, max_tokens)
+        if kept != text:
+            self._turns[-1].cuts.append(kind)
+        return kept

@@ -1,0 +1,61 @@
+"""Results as tables for a terminal, in percent as papers give them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from memsearcher.scoring.metrics import CJK_F1
+
+_WITH_INTERVALS = {"em": "EM", "f1": "F1", CJK_F1: "CJK F1", "judge": "judge*"}
+_COSTS = {"turns": "turns", "searches": "searches", "generated_tokens": "tokens", "peak_context": "peak context"}
+
+
+def evaluation_table(summary: Mapping[str, Any]) -> str:
+    results = list(summary["datasets"].items())
+    results += [("mean", summary["mean"])] if len(results) > 1 else []
+    shown, reported = [name for name in _WITH_INTERVALS if name in summary["mean"]], summary.get("reported_em")
+    rows = [["dataset", "n", "failed", *map(_WITH_INTERVALS.__getitem__, shown), "acc", "prec", "recall"]]
+    rows[0] += [*_COSTS.values(), *["paper's EM (reported)"] * bool(reported)]
+    for name, result in results:
+        row = [name, str(result["n"]), str(result["failed"])]
+        row += [_with_interval(result[metric], result["intervals"][metric]) for metric in shown]
+        row += [_percent(result[metric]) for metric in ("acc", "precision", "recall")]
+        row += [
+            "-" if result[cost] is None else f"{result[cost]:.{int(cost in ('turns', 'searches'))}f}" for cost in _COSTS
+        ]
+        rows.append(row + ([_percent(reported.get(name))] if reported else []))
+    notes = ["In percent, with 95% bootstrap intervals. Costs are means over questions; tokens are those generated."]
+    if "judge" in summary:
+        notes.append(f"* Model-labelled, by {printable(summary['judge']['model'])}.")
+    if summary["mean"]["failed"]:
+        notes.append("Incomplete: the scores leave out the failed questions.")
+    return "\n".join([_aligned(rows), *notes])
+
+
+def comparison_table(results: Mapping[str, Mapping[str, Any]]) -> str:
+    rows = [["dataset", "n", *(f"{m} {side}" for m in ("EM", "F1") for side in ("first", "second", "difference"))]]
+    for name, result in results.items():
+        rows.append(row := [name, str(result["n"])])
+        for metric in ("em", "f1"):
+            bounds = [result[f"{metric}_difference_{end}"] for end in ("low", "high")]
+            row += [_percent(result[f"{metric}_{side}"]) for side in ("first", "second")]
+            row.append(_with_interval(result[f"{metric}_difference"], bounds, sign="+"))
+    return _aligned(rows) + "\nIn percent. Differences are second less first, with paired 95% bootstrap intervals."
+
+
+def printable(text: str) -> str:
+    """A name or a message may quote a file or a server. Its control characters must not reach the terminal."""
+    return "".join(sign if sign.isprintable() or sign == "\n" else repr(sign)[1:-1] for sign in text)
+
+
+def _percent(value: float | None, sign: str = "") -> str:
+    return "-" if value is None else f"{100 * value:{sign}.1f}"
+
+
+def _with_interval(value: float | None, bounds: Sequence[float] | None, sign: str = "") -> str:
+    return _percent(value, sign) + (f" [{_percent(bounds[0], sign)}, {_percent(bounds[1], sign)}]" if bounds else "")
+
+
+def _aligned(rows: list[list[str]]) -> str:
+    rows = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)

@@ -1,0 +1,58 @@
+"""Writing question files: FlashRAG's JSON Lines, and the Parquet that the authors train on."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from memsearcher.datasets.questions import stream_questions
+from memsearcher.errors import UserError
+from memsearcher.files import json_line, replacing
+
+
+def write_jsonl(file: Path, output: Path) -> int:
+    """Returns the number of questions."""
+    _refuse_to_overwrite(file, output)
+    count = 0
+    with replacing(output) as partial, partial.open("w") as lines:
+        for question in stream_questions(file):
+            row: dict[str, object] = {"id": question.id, "question": question.text}
+            row["golden_answers"] = question.golden_answers
+            if question.supporting_titles:
+                row["metadata"] = {"supporting_titles": question.supporting_titles}
+            if question.source:
+                row["data_source"] = question.source
+            lines.write(json_line(row))
+            count += 1
+    return count
+
+
+def write_training_parquet(files: Mapping[Path, str], output: Path) -> int:
+    """`files` gives each file's `data_source`, for rows that name none. Every question gets a question mark."""
+    import pyarrow
+    import pyarrow.parquet
+
+    rows = []
+    for file, source in files.items():
+        _refuse_to_overwrite(file, output)
+        for index, question in enumerate(stream_questions(file)):
+            if not question.golden_answers:
+                raise UserError(f"{file} has no answer to {question.text!r:.80}. Training needs one: add it.")
+            text, *answers = (
+                own.encode(errors="replace").decode() for own in (question.text, *question.golden_answers)
+            )
+            rows.append(
+                {
+                    "data_source": question.source or source,
+                    "question": text if text.endswith(("?", "\uff1f")) else f"{text}?",
+                    "ability": "search",
+                    "reward_model": {"ground_truth": answers, "style": "rule"},
+                    "extra_info": {"index": index, "split": "train"},
+                }
+            )
+    with replacing(output) as partial:
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), partial)
+    return len(rows)
+
+
+def _refuse_to_overwrite(file: Path, output: Path) -> None:
+    if output.exists() and file.exists() and output.samefile(file):
+        raise UserError(f"{output} is the input, whose other fields would be lost. Choose another --output.")

@@ -1,0 +1,89 @@
+"""From the files, folders and benchmark names that a user gives, to named datasets that can be streamed."""
+
+import hashlib
+import itertools
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from memsearcher.datasets.benchmarks import BENCHMARKS, benchmark_file
+from memsearcher.datasets.questions import Question, stream_questions
+from memsearcher.errors import UserError
+
+_SUFFIXES = (".jsonl", ".jsonl.gz", ".parquet", ".json", ".csv", ".tsv", ".xlsx")
+_SPLITS = ("test", "dev")
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """The first `count` questions of a file, or of one `source` in it. They are read anew for each pass."""
+
+    name: str
+    file: Path
+    source: str | None
+    count: int
+    sha256: str  # Of the ids, questions and answers, so the same in any format.
+
+    def __iter__(self) -> Iterator[Question]:
+        return itertools.islice((q for q in stream_questions(self.file) if self.source in (None, q.source)), self.count)
+
+
+def resolve(names: Iterable[str], data_dir: Path) -> list[Path]:
+    """A bare name means `data_dir/NAME/test.jsonl` if that exists or can be downloaded. Anything else is a path."""
+    paths = []
+    for name in names:
+        path, stored = Path(name).expanduser(), data_dir / name / "test.jsonl"
+        if re.fullmatch(r"[\w+-]+", name) and not path.is_file():
+            if stored.is_file() or (name in BENCHMARKS and not path.exists()):
+                path = benchmark_file(name, data_dir)
+            elif not path.exists():
+                raise UserError(f"Neither {name} nor {stored} exists. Give a file, or one of: {', '.join(BENCHMARKS)}.")
+        paths.append(path)
+    return paths
+
+
+def question_files(paths: Iterable[Path]) -> list[Path]:
+    """Each file as it is. A folder stands for its question files, and for `NAME/test` or else `NAME/dev` below it."""
+    files = []
+    for path in paths:
+        if not path.is_dir():
+            files.append(path)
+            continue
+        visible = [entry for entry in path.iterdir() if not entry.name.startswith((".", "~$"))]
+        found = [file for file in visible if file.name.lower().endswith(_SUFFIXES)]
+        for folder in filter(Path.is_dir, visible):
+            splits = (folder / f"{split}{suffix}" for split in _SPLITS for suffix in _SUFFIXES)
+            found += [file for file in splits if file.is_file()][:1]
+        if not found:
+            raise UserError(f"{path} holds no question files ({', '.join(_SUFFIXES)}). Name a file or another folder.")
+        files += sorted(found)
+    return files
+
+
+def open_datasets(paths: Iterable[Path], limit: int | None = None) -> list[Dataset]:
+    """Reads every file through once, so that a bad row is found before any work is done."""
+    datasets: dict[str, Dataset] = {}
+    for dataset in (dataset for file in question_files(paths) for dataset in _datasets_in(file, limit)):
+        earlier = datasets.setdefault(dataset.name.casefold(), dataset)
+        if earlier != dataset:
+            raise UserError(f"{earlier.file} and {dataset.file} would both be '{dataset.name}'. Rename or drop one.")
+    return list(datasets.values())
+
+
+def _datasets_in(file: Path, limit: int | None) -> list[Dataset]:
+    """One, named by the file's stem or by its folder if the stem is a split's; or one for each benchmark in it."""
+    counts: Counter[str | None] = Counter()
+    digests: dict[str | None, hashlib._Hash] = defaultdict(hashlib.sha256)
+    for question in stream_questions(file):
+        for source in (None, question.source if question.source in BENCHMARKS else ""):
+            if counts[source] != limit:
+                counts[source] += 1
+                digests[source].update(json.dumps([question.id, question.text, question.golden_answers]).encode())
+    stem, folder = Path(file.name.removesuffix(".gz")).stem, file.parent.resolve().name
+    names: dict[str | None, str] = {None: (stem in _SPLITS and folder) or stem.strip(".") or "data"}
+    if len(counts) > 2 and "" not in counts:
+        names = {source: source for source in counts if source}
+    return [Dataset(name, file.resolve(), key, counts[key], digests[key].hexdigest()) for key, name in names.items()]

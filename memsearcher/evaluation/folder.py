@@ -1,0 +1,70 @@
+"""The evaluation folder: one writer at a time, and never two experiments mixed in it.
+
+settings.json           what the answers depend on, written before the first
+summary.json
+NAME/dataset.json       which questions
+NAME/predictions.jsonl, failed.jsonl, verdicts.jsonl, metric_score.txt
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from memsearcher.datasets.selection import Dataset
+from memsearcher.errors import UserError
+from memsearcher.files import locked, read_record, write_record
+from memsearcher.settings import flatten
+
+SETTINGS, SUMMARY, JUDGE = "settings.json", "summary.json", "judge.json"
+DATASET, PREDICTIONS, FAILED = "dataset.json", "predictions.jsonl", "failed.jsonl"
+VERDICTS, SCORES = "verdicts.jsonl", "metric_score.txt"
+
+_OTHER_FOLDER = "choose another --out (SAVE_NOTE in eval.sh)"
+
+
+class OtherSettings(UserError):
+    """The folder holds results that the new ones must not be mixed with."""
+
+
+@contextmanager
+def claim_folder(out: Path, settings: Mapping[str, Any], datasets: Sequence[Dataset]) -> Iterator[None]:
+    """Datasets may be added to a folder. Anything else may change only while it holds no answer."""
+    with locked(out, f"Another evaluation is writing to {out}. Wait for it, or {_OTHER_FOLDER}."):
+        theirs = [out / SUMMARY, *(out / dataset.name / name for dataset in datasets for name in (PREDICTIONS, SCORES))]
+        if not (out / SETTINGS).is_file() and any(path.exists() for path in theirs):
+            raise UserError(f"{out} holds files that an evaluation would overwrite. Move them, or {_OTHER_FOLDER}.")
+        check_unchanged(out / SETTINGS, settings, any(map(has_rows, out.glob(f"*/{PREDICTIONS}"))))
+        for dataset in datasets:
+            folder = out / dataset.name
+            if has_rows(folder / PREDICTIONS) and read_record(folder / DATASET)["sha256"] != dataset.sha256:
+                raise OtherSettings(
+                    f"{folder} holds answers to other questions than those in {dataset.file}. "
+                    f"Delete that folder, or {_OTHER_FOLDER}."
+                )
+        (out / SUMMARY).unlink(missing_ok=True)
+        write_record(out / SETTINGS, settings)
+        for dataset in datasets:
+            fields = {"file": dataset.file, "n": dataset.count, "sha256": dataset.sha256}
+            write_record(out / dataset.name / DATASET, fields)
+        yield
+
+
+def check_unchanged(path: Path, settings: Mapping[str, Any], has_results: bool) -> None:
+    if not (has_results and path.is_file()):
+        return
+    before, now = dict(flatten(read_record(path))), dict(flatten(json.loads(json.dumps(settings))))
+    if changed := [key for key in before | now if before.get(key) != now.get(key)]:
+        told = "; ".join(f"{key} was {before.get(key)!r:.60}, not {now.get(key)!r:.60}" for key in changed[:3])
+        raise OtherSettings(
+            f"{path.parent} holds results made with other settings: {told}. Use those to resume, or {_OTHER_FOLDER}."
+        )
+
+
+def dataset_folders(out: Path) -> list[Path]:
+    return sorted(file.parent for file in out.glob(f"*/{DATASET}"))
+
+
+def has_rows(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0

@@ -1,0 +1,108 @@
+"""The model under evaluation, on this machine or behind a server, and the protocol that it is to meet."""
+
+import importlib.util
+import logging
+import re
+from collections.abc import Callable
+from contextlib import AsyncExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from memsearcher.agent.chat import Chat
+from memsearcher.agent.interfaces import Sampler
+from memsearcher.agent.protocol import PROTOCOL_FILE, Protocol
+from memsearcher.errors import UserError
+from memsearcher.evaluation.options import Options
+from memsearcher.hub import model_folder, tokenizer_folder, weights_fingerprint
+from memsearcher.original.prompts import is_released_model, with_imported_texts
+from memsearcher.samplers.local import EngineSettings, choose_engine, open_sampler
+from memsearcher.samplers.openai import OpenAISampler
+from memsearcher.samplers.sglang import SGLangSampler
+from memsearcher.samplers.tokenizer import has_tokenizer, load_chat
+from memsearcher.settings import for_agent, load_protocol
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Policy:
+    chat: Chat
+    identity: dict[str, Any]  # For the folder's settings.
+    start: Callable[[], Sampler]  # Apart, so that all else is checked before any weights load.
+
+
+async def open_policy(options: Options, stack: AsyncExitStack) -> Policy:
+    return await _served(options, stack) if "://" in options.model else _local(options, stack)
+
+
+def _local(options: Options, stack: AsyncExitStack) -> Policy:
+    import torch
+
+    engine, folder = choose_engine(options.engine), model_folder(options.model)
+    name = str(folder) if Path(options.model).expanduser().is_dir() else options.model
+    files = tokenizer_folder(options.tokenizer) if options.tokenizer else folder
+    chat = load_chat(files, _choose_protocol(options, folder, [name]))
+    device, precision = ("cuda", "bfloat16") if torch.cuda.is_available() else ("cpu", "float32")
+    settings = EngineSettings(folder, engine, device, precision, chat.max_context_tokens)
+    identity = {"model": name, "weights": weights_fingerprint(folder), "tokenizer": options.tokenizer or name}
+    identity |= {"engine": engine, "precision": precision}
+    return Policy(chat, identity, lambda: stack.enter_context(closing(open_sampler(settings))))
+
+
+async def _served(options: Options, stack: AsyncExitStack) -> Policy:
+    kind = OpenAISampler if options.model.strip().rstrip("/").endswith("/v1") else SGLangSampler
+    server = kind(options.model, options.patience)
+    await stack.enter_async_context(server)
+    served = await server.introduce(options.model_name)
+    names = [name for name in (served.path, served.name, options.tokenizer) if name]
+    source = options.tokenizer or served.tokenizer or served.path or served.name
+
+    named = options.protocol and load_protocol(options.protocol)
+    needs_files = not (named and named.is_original)
+    files = _served_files(source, bool(options.tokenizer)) if source and needs_files else None
+    on_this_machine = served.path and Path(served.path, PROTOCOL_FILE).is_file()
+    protocol = _choose_protocol(options, Path(served.path or "") if on_this_machine else files, names)
+    identity = {"model": served.path or served.name or server.url, "served_as": served.name, "engine": server.engine}
+    if protocol.is_original:  # The authors send text, and cut nothing.
+        return Policy(Chat(None, protocol, window=served.window), identity | {"tokenizer": None}, lambda: server)
+    if files and (options.tokenizer or (has_tokenizer(files) and importlib.util.find_spec("transformers"))):
+        return Policy(load_chat(files, protocol, served.window), identity | {"tokenizer": source}, lambda: server)
+    log.warning(
+        "No tokenizer could be loaded, so prompts are sent as ChatML and no text is cut to its budget. "
+        "For any other model than a Qwen, install transformers and jinja2, and give --tokenizer (GENERATOR_MODEL)."
+    )
+    return Policy(Chat(None, protocol, window=served.window), identity | {"tokenizer": None}, lambda: server)
+
+
+def _served_files(source: str, given_by_user: bool) -> Path | None:
+    """The tokenizer's folder. A server's own name for it may mean nothing on this machine."""
+    if given_by_user or Path(source).is_dir():
+        return tokenizer_folder(source)
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not is_released_model(source):
+        try:
+            return tokenizer_folder(source)
+        except UserError as error:
+            log.warning("%s", error)
+    return None
+
+
+def _choose_protocol(options: Options, folder: Path | None, names: list[str]) -> Protocol:
+    """The one named, or the one that the model was trained on, or ours."""
+    is_baseline = options.agent not in (None, "memsearcher")
+    if options.protocol:
+        protocol, reason = load_protocol(options.protocol), "as asked"
+    elif folder and (folder / PROTOCOL_FILE).is_file():
+        protocol, reason = load_protocol(str(folder / PROTOCOL_FILE)), "which is saved with the model"
+        if protocol.is_original:  # Their training and their evaluation have different rules.
+            texts = {name: getattr(protocol, name) for name in ("system", "user", "memory_instruction")}
+            protocol = replace(load_protocol("original"), **texts)
+    elif any(map(is_released_model, names)):
+        protocol, reason = load_protocol("original"), "because the model is named as the authors' checkpoints are"
+    else:
+        protocol, reason = load_protocol("default"), f"because no {PROTOCOL_FILE} was found with the model"
+    if protocol.is_original and is_baseline and not options.protocol:
+        protocol, reason = load_protocol("default"), "because the original one has no baselines"
+    protocol = for_agent(protocol, options.agent or protocol.agent)
+    log.info("Using the %s agent and the protocol '%s', %s", protocol.agent, protocol.name, reason)
+    return with_imported_texts(replace(protocol, max_turns=options.max_turns or protocol.max_turns))

@@ -1,0 +1,82 @@
+"""Statistics of answers that exist already: one file's scores, and two folders' paired differences."""
+
+import logging
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+from memsearcher.datasets.formats.cells import as_text
+from memsearcher.datasets.questions import has_answer_field, read_answers
+from memsearcher.datasets.rows import read_rows
+from memsearcher.errors import UserError
+from memsearcher.evaluation import folder as layout
+from memsearcher.evaluation.row_log import read_log
+from memsearcher.evaluation.statistics import Tally, interval, mean
+from memsearcher.files import read_record
+from memsearcher.scoring.metrics import METRICS, score_answer
+
+log = logging.getLogger(__name__)
+
+
+def score_file(path: Path, cjk: bool) -> dict[str, Any]:
+    """`n` and the mean of each metric. A missing prediction is a wrong one; a row without answers is left out."""
+    tallies: dict[str, Tally] = defaultdict(Counter)
+    unanswered = 0
+    for place, row in read_rows(path, ("prediction",)):
+        if "prediction" not in row or not has_answer_field(row):
+            raise UserError(f"{place} needs 'prediction' and 'golden_answers' (its fields: {list(row)!r:.300}).")
+        prediction = as_text(row["prediction"])
+        if prediction is None and row["prediction"] is not None and row["prediction"] == row["prediction"]:
+            raise UserError(f"{place}: the prediction must be text, not {row['prediction']!r:.60}. Put it in quotes.")
+        answers = read_answers(row, place)
+        unanswered += not answers
+        for name, value in score_answer(prediction or "", answers, cjk).items() if answers else ():
+            tallies[name][value] += 1
+    if not tallies:
+        raise UserError(f"{path} has no row with golden answers, so there is nothing to score.")
+    if unanswered:
+        log.warning("%d rows of %s have no golden answers, and are left out.", unanswered, path)
+    return {"n": tallies["em"].total(), **{name: mean([tally]) for name, tally in tallies.items()}}
+
+
+def compare(first: Path, second: Path) -> dict[str, dict[str, Any]]:
+    """For each shared dataset and for their "mean": both sides' scores, and the second's less the first's."""
+    names = [{folder.name for folder in layout.dataset_folders(out)} for out in (first, second)]
+    for out, own in zip((first, second), names, strict=True):
+        if not own:
+            raise UserError(f"{out} is not an evaluation folder. Give the --out of `memsearcher eval`.")
+    if alone := sorted(names[0] ^ names[1]):
+        log.warning("Only one of the folders has %s.", ", ".join(alone))
+    paired = {name: _pair(first / name, second / name) for name in sorted(names[0] & names[1])}
+    paired = {name: tallies for name, tallies in paired.items() if tallies}
+    if not paired:
+        raise UserError(f"{first} and {second} share no scored question. Evaluate both on the same files.")
+    return {name: _differences([own]) for name, own in paired.items()} | {"mean": _differences([*paired.values()])}
+
+
+def _pair(first: Path, second: Path) -> dict[str, Tally]:
+    """Questions are paired by their text and answers, since ids and order may differ."""
+    waiting: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for row in read_log(first / layout.PREDICTIONS):
+        waiting[row["question"], *row["golden_answers"]].append(row["prediction"])
+    tallies: dict[str, Tally] = defaultdict(Counter)
+    for row in read_log(second / layout.PREDICTIONS):
+        if row["golden_answers"] and (earlier := waiting[row["question"], *row["golden_answers"]]):
+            a, b = (score_answer(own, row["golden_answers"]) for own in (earlier.pop(0), row["prediction"]))
+            for metric in METRICS:
+                for side, value in (("first", a[metric]), ("second", b[metric]), ("difference", b[metric] - a[metric])):
+                    tallies[f"{metric}_{side}"][value] += 1
+    count = tallies["em_first"].total() if tallies else 0
+    sizes = [read_record(folder / layout.DATASET)["n"] for folder in (first, second)]
+    if count < max(sizes):
+        log.warning("%s: %d scored questions are in both folders, which have %d and %d.", first.name, count, *sizes)
+    return tallies
+
+
+def _differences(datasets: list[dict[str, Tally]]) -> dict[str, Any]:
+    result: dict[str, Any] = {"n": sum(own["em_first"].total() for own in datasets)}
+    for name in datasets[0]:
+        result[name] = mean([own[name] for own in datasets])
+        if name.endswith("_difference") and (bounds := interval([own[name] for own in datasets])):
+            result[f"{name}_low"], result[f"{name}_high"] = bounds
+    return result

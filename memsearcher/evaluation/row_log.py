@@ -1,0 +1,68 @@
+"""A JSON Lines file with a line for each question, which survives a kill at any moment."""
+
+import json
+from array import array
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from memsearcher.files import FORMAT_VERSION, json_line, replacing
+
+_ABSENT = -1
+
+
+class RowLog:
+    """Lines are appended as they are ready, each with its question's `row`. Only their offsets stay in memory."""
+
+    def __init__(self, path: Path, num_rows: int) -> None:
+        self._path = path
+        self._offsets = array("q", [_ABSENT]) * num_rows
+        self._file = path.open("a+b")
+        self._file.seek(0)
+        self._size = self._num_lines = 0
+        for line in self._file:
+            if not line.endswith(b"\n"):
+                break
+            with suppress(ValueError, TypeError, LookupError):  # A damaged line's question is simply done again.
+                self._offsets[json.loads(line)["row"]] = self._size
+            self._size += len(line)
+            self._num_lines += 1
+        self._file.truncate(self._size)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def __contains__(self, row: int) -> bool:
+        return self._offsets[row] != _ABSENT
+
+    def __len__(self) -> int:
+        return len(self._offsets) - self._offsets.count(_ABSENT)
+
+    def append(self, row: int, fields: Mapping[str, Any]) -> None:
+        self._offsets[row] = self._size
+        self._size += self._file.write(json_line({**fields, "row": row, "format_version": FORMAT_VERSION}).encode())
+        self._num_lines += 1
+        self._file.flush()
+
+    def finish(self) -> None:
+        """Close it, with each row once and in the questions' order."""
+        offsets = array("q", (offset for offset in self._offsets if offset != _ABSENT))
+        if len(offsets) < self._num_lines or any(offsets[i - 1] > offsets[i] for i in range(1, len(offsets))):
+            with replacing(self._path) as partial, partial.open("wb") as ordered:
+                for offset in offsets:
+                    self._file.seek(offset)
+                    ordered.write(self._file.readline())
+        self._file.close()
+
+
+def read_log(path: Path) -> Iterator[dict[str, Any]]:
+    """The whole lines of a log, which a run may still be writing."""
+    if path.is_file():
+        with path.open("rb") as file:
+            for line in file:
+                with suppress(ValueError):
+                    yield json.loads(line)

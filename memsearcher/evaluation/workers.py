@@ -1,0 +1,41 @@
+"""Working through many jobs at once, where a server's fault costs one job and not the run."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TypeVar
+
+from memsearcher.errors import ServiceError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_MIN_FAULTS_TO_STOP = 32
+
+
+async def work_through(jobs: Iterator[T], do: Callable[[T], Awaitable[None]], concurrency: int) -> ServiceError | None:
+    """Returns the last fault, if any. It takes no new job once more have failed in a row than run at once."""
+    last_fault: ServiceError | None = None
+    in_a_row = 0
+
+    async def work() -> None:
+        nonlocal last_fault, in_a_row
+        for job in jobs:
+            try:
+                await do(job)
+                in_a_row = 0
+            except ServiceError as fault:
+                if last_fault is None:
+                    log.warning("A question failed, and is left for the next run: %s", fault)
+                last_fault, in_a_row = fault, in_a_row + 1
+            if in_a_row > max(concurrency, _MIN_FAULTS_TO_STOP):
+                return
+
+    try:
+        async with asyncio.TaskGroup() as workers:
+            for _ in range(concurrency):
+                workers.create_task(work())
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return last_fault

@@ -1,0 +1,1 @@
+"""What belongs to the authors' release: its prompts, its checkpoint format and its reported results."""
