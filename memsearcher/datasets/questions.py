@@ -82,7 +82,7 @@ def _answers(value: Any, place: str) -> list[str]:
     if isinstance(value, dict):
         parts = [part for name in ("value", "aliases", "target", "text") if (part := _field(value, name)) is not None]
         if parts:
-            return [answer for part in parts for answer in _answers(part, place)]
+            return list(dict.fromkeys(answer for part in parts for answer in _answers(part, place)))
     answers = []
     for item in as_list(value):
         text = as_text(_field(item, "text") if isinstance(item, dict) else item)

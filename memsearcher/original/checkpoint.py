@@ -99,7 +99,7 @@ class _Shard:
     def local(self, name: str) -> torch.Tensor:
         record = self.entries[name]
         if record.name == "_rebuild_from_type_v2":
-            record = record.arguments[3]["_local_tensor"]
+            record = _attribute(record.arguments[3], "_local_tensor")
         if record.name != "_rebuild_tensor_v2":
             raise ValueError(f"{name} is made by {record.name}, not a tensor")
         (_, kind, key, _, _), offset, shape, strides = record.arguments[:4]
@@ -109,17 +109,24 @@ class _Shard:
         return stored.as_strided(shape, strides, offset).clone()
 
 
+def _attribute(state: Any, name: str) -> Any:
+    """An object's state is its `__dict__`, or a pair of that and its slots."""
+    own, slots = state if isinstance(state, tuple) else (state, None)
+    return {**(own or {}), **(slots or {})}[name]
+
+
 def _join(name: str, parts: list[torch.Tensor], record: _Record) -> torch.Tensor:
     if record.name != "_rebuild_from_type_v2":  # A plain tensor, which every rank holds whole.
         return parts[0]
-    shape, placements = tuple(record.arguments[2][2]), record.arguments[3]["_spec"].state["placements"]
+    shape = tuple(record.arguments[2][2])
+    placements = _attribute(_attribute(record.arguments[3], "_spec").state, "placements")
     kinds = [placement.name for placement in placements]
     if kinds[-1] not in ("Shard", "Replicate") or set(kinds[:-1]) - {"Replicate"}:
         raise ValueError(f"{name} is split as {kinds}, which cannot be merged")
     if kinds[-1] == "Replicate":
         return parts[0]
     # With hybrid sharding, the first ranks hold one whole copy and the others repeat it.
-    dim = placements[-1].state["dim"]
+    dim = _attribute(placements[-1].state, "dim")
     whole = torch.cat([part for part in parts if part.numel()], dim)
     if len(kinds) > 1:
         whole = whole.narrow(dim, 0, shape[dim]).clone()

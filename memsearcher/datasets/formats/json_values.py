@@ -83,6 +83,7 @@ class _Scanner:
     def __init__(self, path: Path, file: TextIO) -> None:
         self._path, self._file = path, file
         self._window, self._position, self._line = "", 0, 1
+        self._last_line = 1  # Of the last value or sign, which is where a missing sign belongs.
         self.offset = 0
         self._decoder = json.JSONDecoder(parse_float=_Decimal, object_pairs_hook=self._object)
 
@@ -100,10 +101,10 @@ class _Scanner:
         return found[0]
 
     def take(self, sign: str) -> None:
-        place = self.place  # Of the last thing read, which is where a missing sign belongs.
         if self.peek() != sign:
-            raise self.invalid(f"expected '{sign}'", place)
+            raise self.invalid(f"expected '{sign}'", self._last_line)
         self._advance(self._position + 1)
+        self._last_line = self._line
 
     def value(self, depth: int = 0) -> tuple[str, Any]:
         self.peek()
@@ -117,10 +118,12 @@ class _Scanner:
         if depth + text.count("[") + text.count("{") > MAX_DEPTH and depth + _depth(value) > MAX_DEPTH:
             raise self._too_deep()
         self._advance(end)
+        self._last_line = self._line
         return place, value
 
-    def invalid(self, cause: str, place: str = "") -> UserError:
-        return UserError(f"{place or self.place} is not valid JSON ({cause}). Mend it, or write the file again.")
+    def invalid(self, cause: str, line: int = 0) -> UserError:
+        place = f"{self._path}, line {line or self._line}"
+        return UserError(f"{place} is not valid JSON ({cause}). Mend it, or write the file again.")
 
     def _decode(self) -> tuple[Any, int]:
         while True:
