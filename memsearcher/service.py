@@ -4,6 +4,7 @@ import asyncio
 import email.utils
 import json
 import random
+import re
 import time
 import urllib.request
 from collections.abc import Callable
@@ -32,9 +33,9 @@ class Patience:
 class Transient(Exception):
     """A failure that another attempt may not meet."""
 
-    def __init__(self, cause: str, retry_after: float = 0.0) -> None:
+    def __init__(self, cause: str, status: int | None = None, retry_after: float = 0.0) -> None:
         super().__init__(cause)
-        self.retry_after = retry_after
+        self.status, self.retry_after = status, retry_after
 
 
 class Refusal(ServiceError):
@@ -77,14 +78,14 @@ class Service:
         return await self._retry("POST", path, body, read, self._patience.attempts)
 
     async def describe(self, path: str) -> dict[str, Any]:
-        """The object at a route that the server need not have. Raises if nothing listens, or if it wants a key."""
+        """The object at a route that the server need not have. Raises if it is down or busy, or wants a key."""
         try:
             return await self._retry("GET", path, None, dict, min(self._patience.attempts, 3))
         except Refusal as refusal:
             if refusal.status in (401, 403):
                 raise
         except ServiceError as error:
-            if not str(error.__cause__).startswith("status"):
+            if getattr(error.__cause__, "status", None) not in (200, 500, 501):  # As plain servers meet a strange GET.
                 raise
         return {}
 
@@ -95,7 +96,8 @@ class Service:
         try:
             return await retrying(self._once, method, path, body, read)
         except Transient as error:
-            raise ServiceError(f"The {self._role} at {self.url} did not answer ({error}). {self._advice}") from error
+            cause = self._without_secrets(str(error))
+            raise ServiceError(f"The {self._role} at {self.url} did not answer ({cause}). {self._advice}") from error
 
     def _wait(self, state: RetryCallState) -> float:
         back_off = min(self._patience.first_wait * 2.0 ** min(state.attempt_number - 1, 20), _MAX_BACK_OFF)
@@ -115,7 +117,7 @@ class Service:
         except (aiohttp.ClientError, TimeoutError) as error:
             raise Transient(str(error) or f"no reply in {self._patience.timeout:g} s") from error
         if status in (408, 429) or status >= 500:
-            raise Transient(f"status {status}", _seconds(response.headers.get("Retry-After", "")))
+            raise Transient(f"status {status}", status, _seconds(response.headers.get("Retry-After", "")))
         if status != 200:
             reason = self._reason(content)
             message = f"The {self._role} refused {self.url}{path} with status {status}: {reason!r}. {self._advice}"
@@ -123,16 +125,20 @@ class Service:
         try:
             return read(json.loads(content))
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-            raise Transient(f"status 200, but not a {self._role}'s reply") from None
+            raise Transient(f"status 200, but not a {self._role}'s reply", status) from None
 
     def _reason(self, content: bytes) -> str:
-        """Servers put their message in several places, and some quote the key in it."""
+        """Servers put their message in several places."""
         found: Any = content.decode(errors="replace")
         with suppress(ValueError, RecursionError):
             found = json.loads(found)
         for name in ("error", "detail", "message"):
             found = found.get(name, found) if isinstance(found, dict) else found
-        return (str(found).replace(self._key, "[key]") if self._key else str(found))[:400]
+        return self._without_secrets(str(found))[:400]
+
+    def _without_secrets(self, text: str) -> str:
+        """A server may quote the key, and aiohttp quotes a proxy's URL with its login."""
+        return re.sub(r"://[^/\s]*@", "://", text.replace(self._key, "[key]") if self._key else text)
 
 
 def checked_url(url: str, role: str) -> str:

@@ -11,12 +11,14 @@ from email.utils import formatdate
 import pytest
 from aiohttp import web
 from filelock import FileLock
-from support.commands import MEMSEARCHER, environment, free_port, read_jsonl, results_in, write_jsonl
+from support.commands import MEMSEARCHER, environment, free_port, read_jsonl, results_in, run, write_jsonl
 from support.model_server import Cut, ModelServer, look_it_up
 from support.models import write_model
 from support.servers import scripted_server
 from support.world import PASSAGES, QUESTIONS
 
+from memsearcher.errors import ServiceError
+from memsearcher.evaluation.workers import work_through
 from memsearcher.service import Service
 
 ABORT = {"text": "", "meta_info": {"finish_reason": {"type": "abort", "message": "out of memory"}}}
@@ -86,7 +88,7 @@ def test_retry_after_sets_the_pause(evaluate, waits, header, least, most):
 )
 def test_an_overflow_is_a_wrong_answer_and_is_not_retried(evaluate, tmp_path, waits, body):
     with ModelServer(for_norway(lambda: web.json_response(body, status=400))).running() as server:
-        evaluate(server.url).ok()
+        assert "Ended without an answer: 1 overflow." in evaluate(server.url).ok().out
     result, rows = results_in(tmp_path / "out")
     assert (result["failed"], result["em"], rows[1]["stop_reason"], waits) == (0, 2 / 3, "overflow", [])
 
@@ -212,3 +214,61 @@ def test_a_folder_in_use_or_with_other_files_is_left_alone(evaluate, tmp_path):
         with FileLock(tmp_path / "out/.lock"):
             assert "Another evaluation" in evaluate(server.url).refusal()
     assert (tmp_path / "out/summary.json").read_text() == "mine"
+
+
+def test_a_server_with_another_window_or_other_weights_is_refused(evaluate, tmp_path):
+    with ModelServer(path=write_model(tmp_path / "model")).running() as server:
+        evaluate(server.url).ok()
+        write_model(tmp_path / "model", seed=1)
+        assert "weights was" in evaluate(server.url).refusal()
+        server.window = 4096
+        assert "window was 32767, not 4095" in evaluate(server.url).refusal()
+
+
+def test_a_server_that_is_too_busy_to_name_its_model_is_not_guessed_at(evaluate, tmp_path):
+    async def warming_up(_):
+        return web.Response(status=503)
+
+    with scripted_server(warming_up) as url:
+        assert "status 503" in evaluate(url).refusal()
+    assert not (tmp_path / "out").exists()
+
+
+def test_one_late_success_does_not_leave_one_worker_to_do_the_rest():
+    async def do(job):
+        started.append(job)
+        await asyncio.sleep(0 if job else 0.1)
+        if 0 < job < 50:
+            raise ServiceError("down")
+
+    started = []
+    assert asyncio.run(work_through(iter(range(1000)), do, concurrency=8)) and len(started) < 50
+
+
+def test_a_question_that_is_answered_again_is_judged_again(evaluate, tmp_path):
+    with ModelServer().running() as server, ModelServer(lambda _: "yes").running() as judge:
+        evaluate(server.url, "--judge", f"{judge.url}/v1").ok()
+        file = tmp_path / "out/quiz/predictions.jsonl"
+        write_jsonl(file, read_jsonl(file)[1:])
+        judge.script = lambda _: "no"
+        evaluate(server.url, "--judge", f"{judge.url}/v1").ok()
+    assert [row["correct"] for row in read_jsonl(tmp_path / "out/quiz/verdicts.jsonl")] == [False, True, True]
+
+
+def test_no_error_quotes_a_key_or_a_login(evaluate, tmp_path, monkeypatch):
+    monkeypatch.setenv("MEMSEARCHER_API_KEY", "secret-key")
+    finish = {"type": "abort", "message": "secret-key through http://me:secret-word@proxy"}
+    reply = {"text": "", "meta_info": {"finish_reason": finish}}
+    with ModelServer(lambda _: web.json_response(reply)).running() as server:
+        told = evaluate(server.url).refusal() + (tmp_path / "out/quiz/failed.jsonl").read_text()
+    assert "[key] through http://proxy" in told and "secret" not in told
+
+
+def test_a_full_disk_is_one_message_and_the_run_resumes(evaluate, tmp_path, retriever_url):
+    data = write_jsonl(tmp_path / "quiz.jsonl", QUESTIONS * 20)
+    with ModelServer().running() as server:
+        command = [*MEMSEARCHER, "eval", "--model", server.url, "--retriever", retriever_url, "--data", data]
+        limited = run("bash", "-c", 'ulimit -f 16 && exec "$@"', "-", *command, "--out", tmp_path / "out")
+        assert "free space" in limited.refusal()
+        evaluate(server.url).ok()
+    assert results_in(tmp_path / "out")[0]["scored"] == 60

@@ -66,12 +66,15 @@ def test_text_files_as_people_save_them(tmp_path, text, ending, encoding):
         gzip.compress(CSV.encode()),
         "Question\n\n" + CSV + CSV.splitlines()[0],
         "\n\n" + JSONL.replace("\n", "\n\n\ufeff").replace("question", "Question").replace('["1969"]', "1969.0"),
+        "Questions,2\n" + CSV,
+        "Questions, round 1;\n" + SEMICOLONS,
+        json.dumps([{"question": q, "possible_answers": json.dumps(a)} for q, a in CLEAN]),
         "".join(json.dumps(row, indent=1) for row in ROWS),
         json.dumps({"version": 1, "Data": ROWS, "note": []}),
         json.dumps([{"query": q, "answer": a[0], "answer_aliases": a} for q, a in CLEAN]),
         json.dumps([{"Question": q, "Answer": {"Value": a[0], "Aliases": a[1:]}} for q, a in CLEAN]),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_other_layouts(tmp_path, content):
     assert read(tmp_path, content) == CLEAN
@@ -85,7 +88,13 @@ def test_the_authors_and_search_r1_s_parquet(tmp_path, truth):
 
 
 def test_a_workbook_with_a_title_a_margin_and_a_sheet_of_notes(tmp_path):
-    rows = [["Quiz"], [], [None, "Question", "Answer", "Answer", "Added"], [None, CLEAN[0][0], *CLEAN[0][1]], []]
+    rows = [
+        ["Questions:", 2],
+        [],
+        [None, "Question", "Answer", "Answer", "Added"],
+        [None, CLEAN[0][0], *CLEAN[0][1]],
+        [],
+    ]
     rows.append([None, CLEAN[1][0], 1969, None, datetime.date(2020, 1, 2)])
     assert pairs(workbook(tmp_path / "q.xlsx", [["Notes"]], rows)) == CLEAN
     with pytest.raises(UserError, match="each of the sheets"):
@@ -139,6 +148,7 @@ def test_text_that_only_looks_like_something_else_stays_text(tmp_path):
         ("name,value\na,b\n", "no header that names a 'question' column"),
         (CSV + "Where, then?,here\n", "line 4 has 3 cells under a header of 2"),
         (CSV + '"Where?,here\n' + CSV, "line 4 has a quotation mark that is not closed"),
+        ('question\tanswer\n"Who?\ta\nWhy?\tb\nHow long?\t12"\n', "line 2 has a quotation mark that is not closed"),
         (CSV + ",here\n", "line 4 has no text under 'question'"),
         ("question,question\na,b\n", "line 2 has two columns named"),
         (b"\xd0\xcf\x11\xe0", "Save it as plain .xlsx"),

@@ -98,6 +98,7 @@ def test_the_judge_s_verdicts_are_model_labelled_and_resume(evaluate, tmp_path):
         ({"turns": 5}, False),
         ({"temperature": 0.7}, False),
         ({"model": "Qwen2.5-0.7B"}, False),
+        ({"window": 4095}, False),
     ],
 )
 def test_reported_figures_stand_only_beside_the_paper_s_whole_evaluation(tmp_path, monkeypatch, change, shown):

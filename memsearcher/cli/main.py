@@ -1,5 +1,6 @@
 """The entry point. An error that the user can fix is one message on stderr, with no traceback."""
 
+import errno
 import logging
 import os
 import sys
@@ -36,9 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             f"or add [{arguments.extra}] to the wheel or URL that you installed from."
         )
     except OSError as error:
-        if error.filename is None:
+        if error.filename is None and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
-        return _refuse(f"{error.filename}: {error.strerror}. Check the path, its permissions and the free space.")
+        place = error.filename or "Cannot write"
+        return _refuse(f"{place}: {error.strerror}. Check the path, its permissions and the free space.")
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130

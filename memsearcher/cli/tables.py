@@ -1,8 +1,10 @@
 """Results as tables for a terminal, in percent as papers give them."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from memsearcher.agent.trajectory import StopReason
 from memsearcher.scoring.metrics import CJK_F1
 
 _WITH_INTERVALS = {"em": "EM", "f1": "F1", CJK_F1: "CJK F1", "judge": "judge*"}
@@ -26,7 +28,13 @@ def evaluation_table(summary: Mapping[str, Any]) -> str:
     notes = ["In percent, with 95% bootstrap intervals. Costs are means over questions; tokens are those generated."]
     if "judge" in summary:
         notes.append(f"* Model-labelled, by {printable(summary['judge']['model'])}.")
-    if summary["mean"]["failed"]:
+    total = summary["mean"]
+    if unscored := total["n"] - total["failed"] - total["scored"]:
+        notes.append(f"Questions with no golden answer, which the scores leave out: {unscored}.")
+    stops = sum((Counter(result["stop_reasons"]) for result in summary["datasets"].values()), Counter[str]())
+    if unanswered := [f"{count} {reason}" for reason, count in stops.most_common() if reason != StopReason.ANSWERED]:
+        notes.append(f"Ended without an answer: {', '.join(unanswered)}.")
+    if total["failed"]:
         notes.append("Incomplete: the scores leave out the failed questions.")
     return "\n".join([_aligned(rows), *notes])
 

@@ -83,7 +83,8 @@ def _datasets_in(file: Path, limit: int | None) -> list[Dataset]:
                 counts[source] += 1
                 digests[source].update(json.dumps([question.id, question.text, question.golden_answers]).encode())
     stem, folder = Path(file.name.removesuffix(".gz")).stem, file.parent.resolve().name
-    names: dict[str | None, str] = {None: (stem in _SPLITS and folder) or stem.strip(".") or "data"}
+    name = (stem in _SPLITS and folder) or stem.strip(".") or "data"
+    names: dict[str | None, str] = {None: "mean_" if name == "mean" else name}  # Results have a row of that name.
     if len(counts) > 2 and "" not in counts:
         names = {source: source for source in counts if source}
     return [Dataset(name, file.resolve(), key, counts[key], digests[key].hexdigest()) for key, name in names.items()]

@@ -64,6 +64,9 @@ async def _served(options: Options, stack: AsyncExitStack) -> Policy:
     on_this_machine = served.path and Path(served.path, PROTOCOL_FILE).is_file()
     protocol = _choose_protocol(options, Path(served.path or "") if on_this_machine else files, names)
     identity = {"model": served.path or served.name or server.url, "served_as": served.name, "engine": server.engine}
+    identity["window"] = served.window
+    if served.path and Path(served.path).is_dir():
+        identity["weights"] = weights_fingerprint(Path(served.path))
     if protocol.is_original:  # The authors send text, and cut nothing.
         return Policy(Chat(None, protocol, window=served.window), identity | {"tokenizer": None}, lambda: server)
     if files and (options.tokenizer or (has_tokenizer(files) and importlib.util.find_spec("transformers"))):

@@ -2,7 +2,7 @@
 
 import json
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -47,6 +47,12 @@ class RowLog:
         self._size += self._file.write(json_line({**fields, "row": row, "format_version": FORMAT_VERSION}).encode())
         self._num_lines += 1
         self._file.flush()
+
+    def keep_only(self, rows: Container[int]) -> None:
+        """The others leave the file at `finish`."""
+        for row in range(len(self._offsets)):
+            if row not in rows:
+                self._offsets[row] = _ABSENT
 
     def finish(self) -> None:
         """Close it, with each row once and in the questions' order."""

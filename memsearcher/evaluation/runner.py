@@ -12,7 +12,7 @@ from memsearcher.datasets.questions import Question
 from memsearcher.datasets.selection import Dataset
 from memsearcher.errors import ServiceError
 from memsearcher.evaluation import CONCURRENCY
-from memsearcher.evaluation.folder import FAILED, PREDICTIONS, SCORES
+from memsearcher.evaluation.folder import FAILED, PREDICTIONS, SCORES, VERDICTS
 from memsearcher.evaluation.row_log import RowLog
 from memsearcher.evaluation.workers import work_through
 from memsearcher.files import FORMAT_VERSION, json_line
@@ -32,6 +32,10 @@ async def answer_missing(
         for dataset in datasets:
             (out / dataset.name / FAILED).unlink(missing_ok=True)
             (out / dataset.name / SCORES).unlink(missing_ok=True)
+            if (out / dataset.name / VERDICTS).exists():  # A question that is answered again is judged again.
+                with RowLog(out / dataset.name / VERDICTS, dataset.count) as verdicts:
+                    verdicts.keep_only(logs[dataset.name])
+                    verdicts.finish()
             done = len(logs[dataset.name])
             log.info("%s: %d questions from %s, %d answered before", dataset.name, dataset.count, dataset.file, done)
         progress = Progress("Evaluation", sum(own.count for own in datasets), done=sum(map(len, logs.values())))

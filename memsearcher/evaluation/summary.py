@@ -88,6 +88,7 @@ def _reported_em(settings: Mapping[str, Any], datasets: Mapping[str, Mapping[str
         and (index.get("kind"), index.get("num_passages")) == ("flat", reported.WIKI_18_PASSAGES)
         and index["encoder"]["model"].rstrip("/").endswith(reported.ENCODER)
         and settings["temperature"] == 0
+        and (settings.get("window") or reported.WINDOW) >= reported.WINDOW
         and all(protocol[name] == value for name, value in reported.PROTOCOL.items())
     )
     return reported.reported_em(settings["model"]) if as_in_the_paper else {}

@@ -17,10 +17,10 @@ _MIN_FAULTS_TO_STOP = 32
 async def work_through(jobs: Iterator[T], do: Callable[[T], Awaitable[None]], concurrency: int) -> ServiceError | None:
     """Returns the last fault, if any. It takes no new job once more have failed in a row than run at once."""
     last_fault: ServiceError | None = None
-    in_a_row = 0
+    in_a_row, stopped = 0, False
 
     async def work() -> None:
-        nonlocal last_fault, in_a_row
+        nonlocal last_fault, in_a_row, stopped
         for job in jobs:
             try:
                 await do(job)
@@ -29,7 +29,7 @@ async def work_through(jobs: Iterator[T], do: Callable[[T], Awaitable[None]], co
                 if last_fault is None:
                     log.warning("A question failed, and is left for the next run: %s", fault)
                 last_fault, in_a_row = fault, in_a_row + 1
-            if in_a_row > max(concurrency, _MIN_FAULTS_TO_STOP):
+            if stopped := stopped or in_a_row > max(concurrency, _MIN_FAULTS_TO_STOP):
                 return
 
     try:

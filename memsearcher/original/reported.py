@@ -7,6 +7,7 @@ import re
 
 WIKI_18_PASSAGES = 21_015_324
 ENCODER = "e5-base-v2"
+WINDOW = 32_767  # Their server has 32,768 positions, and we count one short.
 PROTOCOL = {"rules": "original", "max_turns": 20, "default_top_n": 10, "max_reply_tokens": 512, "cut_reply": "read"}
 
 _EM = {

@@ -5,7 +5,7 @@ from typing import Any
 from memsearcher.agent.interfaces import Completion, Request
 from memsearcher.agent.trajectory import Reply
 from memsearcher.errors import UserError
-from memsearcher.samplers.remote import ModelServer, ServedModel, api_key, model_cards, window_of
+from memsearcher.samplers.remote import ModelServer, ServedModel, api_key, model_cards, sglang_model_info, window_of
 from memsearcher.service import Patience, Transient
 
 
@@ -22,7 +22,10 @@ class OpenAISampler(ModelServer):
     async def introduce(self, name: str | None = None) -> ServedModel:
         card = choose_model(await model_cards(self, "/models"), name, self.url, "--model-name")
         self._name, self._has_extensions = card.get("id"), card.get("owned_by") in ("vllm", "sglang")
-        return ServedModel(self._name, card.get("root"), None, window_of(card))
+        # SGLang's card repeats the served name. Its own route, beside /v1, tells the path.
+        told = await sglang_model_info(self, "/..") if card.get("owned_by") == "sglang" else {}
+        path = told.get("model_path") or card.get("root")
+        return ServedModel(self._name, path, told.get("tokenizer_path"), window_of(card))
 
     async def sample(self, request: Request) -> Completion | Reply:
         sampling = request.sampling

@@ -44,6 +44,10 @@ async def model_cards(server: Service, path: str) -> list[dict[str, Any]]:
     return [card for card in cards if isinstance(card, dict) and "id" in card] if isinstance(cards, list) else []
 
 
+async def sglang_model_info(server: Service, root: str = "") -> dict[str, Any]:
+    return await server.describe(f"{root}/model_info") or await server.describe(f"{root}/get_model_info")
+
+
 def raise_if_overflow(message: str) -> None:
     if _OVERFLOW.search(message):
         raise ContextOverflow

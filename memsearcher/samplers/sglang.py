@@ -4,7 +4,15 @@ from typing import Any
 
 from memsearcher.agent.interfaces import Completion, Request
 from memsearcher.agent.trajectory import Reply
-from memsearcher.samplers.remote import ModelServer, ServedModel, api_key, model_cards, raise_if_overflow, window_of
+from memsearcher.samplers.remote import (
+    ModelServer,
+    ServedModel,
+    api_key,
+    model_cards,
+    raise_if_overflow,
+    sglang_model_info,
+    window_of,
+)
 from memsearcher.service import Patience, Transient
 
 
@@ -15,7 +23,7 @@ class SGLangSampler(ModelServer):
         super().__init__(url.strip().rstrip("/").removesuffix("/generate"), patience, api_key("MEMSEARCHER_API_KEY"))
 
     async def introduce(self, name: str | None = None) -> ServedModel:
-        told = await self.describe("/model_info") or await self.describe("/get_model_info")
+        told = await sglang_model_info(self)
         card = next(iter(await model_cards(self, "/v1/models")), {})
         return ServedModel(name or card.get("id"), told.get("model_path"), told.get("tokenizer_path"), window_of(card))
 

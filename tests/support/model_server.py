@@ -39,7 +39,11 @@ class ModelServer:
         if request.path == ("/get_model_info" if self.version == "0.4.9" else "/model_info"):
             return web.json_response({"model_path": self.path, "tokenizer_path": self.path})
         if request.path == "/v1/models":
-            card = {"root": self.path, "owned_by": self.owner, "max_model_len": self.window}
+            card = {
+                "root": "served" if self.owner == "sglang" else self.path,
+                "owned_by": self.owner,
+                "max_model_len": self.window,
+            }
             return web.json_response({"data": [card | {"id": name} for name in self.names]})
         if request.method == "GET":
             return web.Response(status=404)

@@ -35,6 +35,11 @@ def is_header(cells: Iterable[object], columns: Collection[str]) -> bool:
     return any(isinstance(cell, str) and len(cell) < 80 and column_name(cell) in columns for cell in cells)
 
 
+def title_likeness(cells: Sequence[object]) -> tuple[bool, bool]:
+    """For choosing among rows that could be the header. "Questions, round 1" yields to a row that names answers."""
+    return not any("answer" in str(cell).lower() for cell in cells), sum(map(bool, cells)) < 2
+
+
 def no_header(place: str, columns: Collection[str]) -> UserError:
     return UserError(
         f"{place} has no header that names a '{next(iter(columns))}' column in its first {MAX_TITLE_ROWS} rows. "
@@ -74,12 +79,16 @@ def as_text(value: Any) -> str | None:
 
 
 def as_list(value: Any) -> list[Any]:
-    """A list, one value or nothing. A cell may hold a list as JSON, pandas or NumPy writes one."""
+    """A list, one value or nothing. A cell may hold a list as JSON, pandas or NumPy writes one.
+
+    So may a string that starts like a list of strings, as in a table that was converted to JSON or Parquet.
+    """
     if isinstance(value, list):
         return value
     if value is None or value != value:
         return []
-    if isinstance(value, Cell) and (text := value.strip()).startswith("[") and text.endswith("]"):
+    text = value.strip() if isinstance(value, str) else ""
+    if text.startswith("[" if isinstance(value, Cell) else ('["', "['")) and text.endswith("]"):
         try:
             return list(json.loads(text, parse_float=str))
         except (ValueError, RecursionError):

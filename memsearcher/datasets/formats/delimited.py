@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from memsearcher.datasets.formats.cells import MAX_TITLE_ROWS, is_header, no_header, under_header
+from memsearcher.datasets.formats.cells import MAX_TITLE_ROWS, is_header, no_header, title_likeness, under_header
 from memsearcher.datasets.formats.text import MAX_ROW_CHARS, is_unicode, not_utf8, numbered_lines, open_text, too_large
 from memsearcher.errors import UserError
 
@@ -36,7 +36,7 @@ def read(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
 
 
 def _find_header(lines: list[str], columns: Collection[str]) -> tuple[int, str, list[str]] | None:
-    """The first line that names one of the columns. A title that reads "Question" yields to a wider one.
+    """The first line that names one of the columns and is not a title.
 
     With one column, the separator is a tab, so that commas in the text need no quotes.
     """
@@ -45,7 +45,7 @@ def _find_header(lines: list[str], columns: Collection[str]) -> tuple[int, str, 
         cells = next(csv.reader([line[:65_536].rstrip("\n")], delimiter=separator, skipinitialspace=True))
         if is_header(cells, columns):
             found.append((index, separator, cells))
-    return min(found, key=lambda own: (sum(map(bool, own[2])) < 2, own[0], -len(own[2])), default=None)
+    return min(found, key=lambda own: (title_likeness(own[2]), own[0], -len(own[2])), default=None)
 
 
 def _records(path: Path, lines: Iterator[tuple[int, str]], separator: str) -> Iterator[tuple[str, list[str]]]:
@@ -54,6 +54,8 @@ def _records(path: Path, lines: Iterator[tuple[int, str]], separator: str) -> It
         try:
             source = itertools.chain([line], _continued(lines, taken, place))
             cells = next(csv.reader(source, delimiter=separator, strict=True, skipinitialspace=True))
+            if separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                raise csv.Error  # Two stray quotation marks, with whole rows between them.
         except csv.Error:
             if len(taken) > 1 or separator != "\t" or line.count('"') % 2:
                 raise UserError(

@@ -10,7 +10,14 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from memsearcher.datasets.formats.cells import MAX_TITLE_ROWS, Unreadable, is_header, no_header, under_header
+from memsearcher.datasets.formats.cells import (
+    MAX_TITLE_ROWS,
+    Unreadable,
+    is_header,
+    no_header,
+    title_likeness,
+    under_header,
+)
 from memsearcher.errors import UserError
 
 MAX_UNPACKED_BYTES = 500_000_000  # All of a workbook's texts are held in memory.
@@ -44,7 +51,7 @@ def _read(path: Path, columns: Collection[str], stack: ExitStack) -> Iterator[tu
         rows = _rows(path, sheet, formulas[sheet.title])
         head = list(itertools.islice(rows, MAX_TITLE_ROWS))
         if headers := [index for index, (_, cells) in enumerate(head) if is_header(cells, columns)]:
-            index = min(headers, key=lambda index: sum(map(bool, head[index][1])) < 2)  # Not a title, if there is more.
+            index = min(headers, key=lambda index: title_likeness(head[index][1]))
             tables[sheet.title] = under_header(head[index][1], itertools.chain(head[index + 1 :], rows))
     if not tables:
         raise no_header(str(path), columns)
