@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -86,7 +87,8 @@ def cli(capsys):
         status = main(list(map(str, arguments)))
         return Result(status, *capsys.readouterr())
 
-    return run
+    yield run
+    logging.getLogger("memsearcher").handlers.clear()  # Its handler writes to this test's stream.
 
 
 @pytest.fixture

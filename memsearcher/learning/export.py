@@ -50,6 +50,7 @@ def merge(folder: Path, precision: Precision | None = None, config_folder: Path 
         save_torch_state_dict(weights, scratch)
         copy_model_files(source, scratch)
         _amend_config(scratch / "config.json", precision)
+        _amend_tokenizer_config(scratch / "tokenizer_config.json")
         if not theirs:
             shutil.copyfile(actor / PROTOCOL_FILE, scratch / PROTOCOL_FILE)
         # config.json goes first and comes back last, so a half-written export never loads.
@@ -106,3 +107,15 @@ def _amend_config(path: Path, precision: str) -> None:
         if rope.get("rope_type", "default") != "default":
             config.setdefault("rope_scaling", rope)
     path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def _amend_tokenizer_config(path: Path) -> None:
+    """If transformers 5 saved it, use the older spellings, which both versions read. Any other file stays as it is."""
+    stored = json.loads(path.read_bytes()) if path.is_file() else {}
+    config = dict(stored)
+    if config.get("tokenizer_class") == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    if config != stored:
+        path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

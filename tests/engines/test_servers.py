@@ -10,6 +10,7 @@ import torch
 from support.commands import ROOT, free_port, results_in, run, running_server, write_jsonl
 from support.learning import make_learner
 from support.models import load_model, make_tokenizer, write_model
+from transformers import AutoTokenizer
 
 from memsearcher.learning.checkpoints import save_checkpoint
 from memsearcher.retrieval.embedded import embedded_retriever
@@ -110,6 +111,8 @@ print(json.dumps(transformers.AutoTokenizer.from_pretrained(folder).encode("the 
 
 def test_an_export_gives_the_same_logits_under_transformers_4(tmp_path, cli):
     model = write_model(tmp_path / "model", rope_parameters={"rope_type": "default", "rope_theta": 1e6})
+    (tokenizer := make_tokenizer()).add_special_tokens({"extra_special_tokens": ["<|im_start|>"]})
+    tokenizer.save_pretrained(model)
     learner, export = make_learner(model), tmp_path / "run/global_step_1"
     save_checkpoint(export, learner.policy, learner.optimizer, model, load_protocol("default"), "float32")
     cli("merge", tmp_path / "run").ok()
@@ -117,4 +120,5 @@ def test_an_export_gives_the_same_logits_under_transformers_4(tmp_path, cli):
     expected = load_model(model)(torch.arange(200)[None]).logits
     torch.testing.assert_close(torch.load(export / "logits.pt"), expected, atol=1e-4, rtol=0)
     assert (torch.load(model / "logits.pt") - expected).abs().max() > 1e-2  # As transformers 5 saved it, it is misread.
-    assert json.loads(old.out) == make_tokenizer().encode("the Tagus<|im_end|>")
+    for reader in (tokenizer, AutoTokenizer.from_pretrained(export)):
+        assert json.loads(old.out) == reader.encode("the Tagus<|im_end|>")
