@@ -63,8 +63,8 @@ async def _served(options: Options, stack: AsyncExitStack) -> Policy:
     files = _served_files(source, bool(options.tokenizer)) if source and needs_files else None
     on_this_machine = served.path and Path(served.path, PROTOCOL_FILE).is_file()
     protocol = _choose_protocol(options, Path(served.path or "") if on_this_machine else files, names)
-    identity = {"model": served.path or served.name or server.url, "served_as": served.name, "engine": server.engine}
-    identity["window"] = served.window
+    identity: dict[str, Any] = {"model": served.path or served.name or server.url, "served_as": served.name}
+    identity |= {"engine": server.engine, "window": served.window}
     if served.path and Path(served.path).is_dir():
         identity["weights"] = weights_fingerprint(Path(served.path))
     if protocol.is_original:  # The authors send text, and cut nothing.

@@ -2,7 +2,7 @@
 
 import json
 from array import array
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -48,8 +48,8 @@ class RowLog:
         self._num_lines += 1
         self._file.flush()
 
-    def keep_only(self, rows: Container[int]) -> None:
-        """The others leave the file at `finish`."""
+    def keep_only(self, rows: Self) -> None:
+        """Rows that the other log lacks leave the file at `finish`."""
         for row in range(len(self._offsets)):
             if row not in rows:
                 self._offsets[row] = _ABSENT
