@@ -1,8 +1,8 @@
 """Writing results so that an interruption leaves nothing that looks complete, and reading them back."""
 
 import json
+import os
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +11,11 @@ from typing import Any
 from memsearcher.errors import UserError
 
 FORMAT_VERSION = 1
+
+
+def home_folder() -> Path:
+    """For what is fetched or derived once, and belongs to no run."""
+    return Path(os.environ.get("MEMSEARCHER_HOME") or "~/.cache/memsearcher").expanduser()
 
 
 def json_line(row: Mapping[str, Any]) -> str:
@@ -71,16 +76,43 @@ def locked(folder: Path, refusal: str) -> Iterator[None]:
 
 
 @contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """A scratch folder that becomes `path` if the block ends well."""
+def new_folder(path: Path, inputs: Mapping[str, Any]) -> Iterator[Path]:
+    """A scratch folder that becomes `path` if the block ends well. With the same `inputs`, it holds earlier work."""
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise UserError(f"{path} already exists. Choose another folder, or delete it first.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=f".{path.name}.partial-", dir=path.parent))
-    try:
-        inner = scratch / "folder"  # Unlike mkdtemp's own folder, this one has the user's usual permissions.
-        inner.mkdir()
-        yield inner
-        inner.replace(path)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    scratch = (path := path.resolve()).with_name(f".{path.name}.partial")
+    inner, record = scratch / "folder", scratch / "inputs.json"
+    with locked(scratch, f"Another process is writing {path}. Wait for it."):
+        if not record.is_file() or read_record(record) != json.loads(json.dumps(inputs, default=str)):
+            shutil.rmtree(inner, ignore_errors=True)
+            write_record(record, inputs)
+        inner.mkdir(exist_ok=True)
+        try:
+            yield inner
+            inner.replace(path)
+        finally:
+            if not inner.exists() or not any(inner.iterdir()):
+                shutil.rmtree(scratch, ignore_errors=True)
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """At any depth, in order, without hidden files and folders."""
+    files = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        files += [Path(parent, name) for name in names if not name.startswith(".")]
+    return sorted(filter(Path.is_file, files))
+
+
+def stamp(path: Path) -> list[Any]:
+    """Changes when a file does, or any file in a folder, without reading it."""
+    stats = [file.stat() for file in (visible_files(path) if path.is_dir() else [path]) if file.is_file()]
+    return [str(path.resolve()), sum(own.st_size for own in stats), sum(own.st_mtime_ns for own in stats)]
+
+
+def require_space(folder: Path, needed: int) -> None:
+    if (free := shutil.disk_usage(folder).free) < needed:
+        raise UserError(
+            f"This needs {needed / 1e9:.1f} GB more in {folder}, which has {free / 1e9:.1f} GB free. "
+            "Free some, or choose a folder on another disk."
+        )

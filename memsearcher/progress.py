@@ -25,3 +25,7 @@ class Progress:
         pace = (now - self._started) / (self._done - self._done_at_start)
         left = timedelta(seconds=round(pace * (self._total - self._done)))
         log.info("  ".join(filter(None, [f"{self._label} {self._done}/{self._total}", note, f"{left} left"])))
+
+    def advance_to(self, done: int) -> None:
+        if done > self._done:
+            self.advance(done - self._done)

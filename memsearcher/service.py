@@ -3,6 +3,7 @@
 import asyncio
 import email.utils
 import json
+import os
 import random
 import re
 import time
@@ -139,6 +140,16 @@ class Service:
     def _without_secrets(self, text: str) -> str:
         """A server may quote the key, and aiohttp quotes a proxy's URL with its login."""
         return re.sub(r"://[^/\s]*@", "://", text.replace(self._key, "[key]") if self._key else text)
+
+
+def api_key(*variables: str) -> str | None:
+    """The first of these environment variables that is set."""
+    for variable in variables:
+        if key := os.environ.get(variable, "").strip():
+            if not (key.isascii() and key.isprintable()):
+                raise UserError(f"{variable} holds characters that no key has. Set it again.")
+            return key
+    return None
 
 
 def checked_url(url: str, role: str) -> str:

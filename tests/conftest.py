@@ -35,7 +35,7 @@ def tiny_model(tmp_path_factory):
 def index(tmp_path_factory):
     from support.world import write_corpus
 
-    from memsearcher.retrieval.index import build_index
+    from memsearcher.retrieval.build import build_index
 
     folder = tmp_path_factory.mktemp("retriever")
     build_index(write_corpus(folder / "corpus.jsonl"), folder / "index")
@@ -55,7 +55,12 @@ def private_settings(monkeypatch, tmp_path_factory):
     """No test reads the user's imported prompts or keys, or fetches the authors' file."""
     monkeypatch.setenv("MEMSEARCHER_HOME", str(tmp_path_factory.mktemp("home")))
     monkeypatch.setattr("memsearcher.original.prompts.SOURCE_URL", "file:///absent/memsearcher.py")
-    for variable in ("OPENAI_API_KEY", "MEMSEARCHER_API_KEY", "MEMSEARCHER_JUDGE_API_KEY"):
+    for variable in (
+        "OPENAI_API_KEY",
+        "MEMSEARCHER_API_KEY",
+        "MEMSEARCHER_JUDGE_API_KEY",
+        "MEMSEARCHER_RETRIEVER_API_KEY",
+    ):
         monkeypatch.delenv(variable, raising=False)
 
 

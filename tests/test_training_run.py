@@ -149,7 +149,7 @@ def test_the_react_baseline_trains_as_one_context(tmp_path):
 
 HEAD = """
 import sys, ray
-from memsearcher.training.cluster import Cluster
+from memsearcher.cluster import Cluster
 with Cluster() as cluster:
     cluster.start()
     print(ray.get_runtime_context().gcs_address, flush=True)

@@ -3,7 +3,6 @@
 import json
 import logging
 import re
-import socket
 from argparse import Namespace
 from collections.abc import Mapping
 from dataclasses import fields
@@ -106,26 +105,6 @@ def import_original(arguments: Namespace) -> None:
     from memsearcher.original.prompts import import_prompts
 
     import_prompts(arguments.file)
-
-
-def index_build(arguments: Namespace) -> None:
-    from memsearcher.retrieval.index import build_index
-
-    build_index(arguments.corpus, arguments.out, arguments.encoder, arguments.vectors)
-
-
-def index_serve(arguments: Namespace) -> None:
-    from memsearcher.retrieval.index import Index
-    from memsearcher.retrieval.server import serve
-
-    try:  # Before the index loads, which can take long.
-        listener = socket.create_server((arguments.host, arguments.port), backlog=2048)
-    except (OSError, OverflowError) as error:
-        raise UserError(f"Cannot listen on {arguments.host}:{arguments.port} ({error}). Try another --port.") from error
-    with listener:
-        index = Index(arguments.folder)
-        log.info("Serving %d passages at http://%s:%d", index.manifest.num_passages, *listener.getsockname())
-        serve(index, listener)
 
 
 def _config(arguments: Namespace) -> Any:

@@ -14,7 +14,7 @@ from memsearcher.errors import UserError
 _OPEN_FILES = 10_000
 _EXTRA_MODULES = {
     *("torch", "transformers", "tokenizers", "safetensors", "jinja2"),
-    *("faiss", "bm25s", "fastapi", "uvicorn", "ray", "tensorboard"),
+    *("faiss", "bm25s", "fastapi", "starlette", "uvicorn", "cachetools", "prometheus_client", "ray", "tensorboard"),
 }
 
 

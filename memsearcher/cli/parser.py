@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from memsearcher import __version__
 from memsearcher.agent.protocol import AgentName
-from memsearcher.cli import commands
+from memsearcher.cli import commands, index_commands
 from memsearcher.evaluation import CONCURRENCY
 
 _Parser = argparse.ArgumentParser
@@ -105,17 +105,36 @@ def _add_data(subcommands: Any) -> None:
 
 
 def _add_index(subcommands: Any) -> None:
-    actions = _group(subcommands, "index", "build or serve a search index")
-    add = _command(actions, "build", "index a corpus", commands.index_build).add_argument
-    add("corpus", type=Path, metavar="CORPUS", help="rows with id and contents, or with title and text")
+    actions = _group(subcommands, "index", "download, build, compress or serve a search index")
+    add = _command(actions, "download", "fetch wiki-18 and its E5 index", index_commands.download).add_argument
+    add("folder", type=Path, nargs="?", default=Path("corpus-large"), metavar="DIR", help="default: %(default)s")
+    add("--config", type=Path, help="a retriever_config.yaml to point at the files")
+
+    add = _command(actions, "build", "index a corpus", index_commands.build).add_argument
+    add("corpus", type=Path, metavar="CORPUS", help="rows with contents, or title and text; or a folder of documents")
     add("--out", required=True, type=Path, help="the new index folder")
     add("--encoder", default="bm25", help="bm25 (default), or an E5 model such as intfloat/e5-base-v2")
     add("--vectors", type=Path, help="the encoder's ready-made FAISS flat index, to skip the encoding")
+    add("--link", action="store_true", help="link to the corpus and the vectors instead of copying them")
+    add("--workers", type=_whole(1), help="encode on this many Ray workers")
 
-    add = _command(actions, "serve", "serve an index folder over HTTP", commands.index_serve).add_argument
+    summary = "add compact codes to an E5 index, to search it from little memory"
+    add = _command(actions, "compress", summary, index_commands.compress).add_argument
     add("folder", type=Path, metavar="DIR")
-    add("--host", default="127.0.0.1", help="default: %(default)s; the server has no authentication")
+    add("--questions", type=Path, help="measure the recall on these; default: the first words of some passages")
+    add("--probes", type=_whole(1), help="lists scanned for each query; default: 512")
+    add("--json", action="store_true", help="print one JSON object")
+
+    add = _command(actions, "serve", "serve an index folder over HTTP", index_commands.serve).add_argument
+    add("folder", type=Path, nargs="?", metavar="DIR")
+    add("--config", type=Path, help="the authors' retriever_config.yaml, instead of DIR")
+    add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=int, default=8000, help="default: %(default)s")
+    add("--exact", action="store_true", help="search the vectors, though the folder has compact codes")
+    add("--gpus", type=_whole(0), nargs="+", default=[], metavar="N", help="search exactly, on these cards")
+    add("--precision", choices=["float32", "bfloat16", "float16"], default="float32", help="of the query encoder")
+    add("--cache-mb", type=_whole(0), default=64, help="for recent results; default: %(default)s")
+    add("--num_retriever", type=_whole(1), help="the authors' flag; it is not needed, since requests are batched")
 
 
 def _command(group: Any, name: str, summary: str, run: Callable[..., None], extra: str = "local,retriever") -> _Parser:

@@ -1,14 +1,12 @@
 """Rows of a file in any accepted format, each with its place for error messages. Formats are told by content."""
 
-import gzip
-import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from memsearcher.datasets.formats import delimited, json_values, parquet, workbook
 from memsearcher.datasets.formats.cells import column_name
-from memsearcher.datasets.formats.text import first_characters
+from memsearcher.datasets.formats.text import DAMAGE, damaged, first_characters
 from memsearcher.errors import UserError
 
 Row = dict[str, Any]
@@ -30,8 +28,8 @@ def read_rows(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Row]]
             if not isinstance(row, dict):
                 raise UserError(f"{place} is not a JSON object. Write each row as {{...}}, with named fields.")
             yield place, _with_plain_keys(row, place)
-    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
-        raise UserError(f"{path} is damaged or cut short ({error}). Download or write it again.") from error
+    except DAMAGE as error:
+        raise damaged(path, error) from error
 
 
 def _reader(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:

@@ -14,8 +14,8 @@ from memsearcher.evaluation.workers import work_through
 from memsearcher.files import read_record, write_record
 from memsearcher.progress import Progress
 from memsearcher.samplers.openai import choose_model
-from memsearcher.samplers.remote import api_key, model_cards
-from memsearcher.service import Patience, Service
+from memsearcher.samplers.remote import model_cards
+from memsearcher.service import Patience, Service, api_key
 
 _INSTRUCTION = (
     "You grade answers to quiz questions. The next message is a JSON object that holds a question, its accepted "

@@ -4,7 +4,6 @@ import ast
 import hashlib
 import http.client
 import logging
-import os
 import re
 import urllib.request
 from dataclasses import replace
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from memsearcher.agent.protocol import IMPORTED, Protocol
 from memsearcher.errors import UserError
-from memsearcher.files import read_record, write_record
+from memsearcher.files import home_folder, read_record, write_record
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +36,7 @@ def is_released_model(name: str) -> bool:
 
 
 def stored_file() -> Path:
-    return Path(os.environ.get("MEMSEARCHER_HOME") or "~/.cache/memsearcher").expanduser() / "original-prompts.json"
+    return home_folder() / "original-prompts.json"
 
 
 def with_imported_texts(protocol: Protocol) -> Protocol:

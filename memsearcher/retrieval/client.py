@@ -4,7 +4,9 @@ import asyncio
 from typing import Any
 
 from memsearcher.agent.trajectory import Passage
-from memsearcher.service import Patience, Service
+from memsearcher.service import Patience, Service, api_key
+
+KEY_VARIABLE = "MEMSEARCHER_RETRIEVER_API_KEY"
 
 _PATIENCE = Patience(timeout=120)
 _CONNECTIONS = 64
@@ -14,7 +16,7 @@ _ADVICE = "Check the URL, or start one with `memsearcher index serve DIR --port 
 class SearchClient(Service):
     def __init__(self, url: str, patience: Patience = _PATIENCE) -> None:
         base = url.strip().rstrip("/").removesuffix("/search")
-        super().__init__(base, "retriever", _ADVICE, patience, connections=_CONNECTIONS)
+        super().__init__(base, "retriever", _ADVICE, patience, api_key(KEY_VARIABLE), _CONNECTIONS)
 
     async def search(self, query: str, top_n: int) -> list[Passage]:
         return await self.post("/search", {"query": query, "top_n": top_n}, _passages)

@@ -19,8 +19,7 @@ def embedded_retriever(folder: Path) -> Iterator[str]:
     """Serve an index folder on a free port while the block runs, and give its URL."""
     Manifest.load(folder)
     command = [sys.executable, "-m", __name__, str(folder)]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}  # The GPUs belong to the model.
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as child:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
         try:
             assert child.stdout is not None
             report = child.stdout.readline().strip()

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from memsearcher.errors import UserError
 from memsearcher.hub import model_folder
 
 _BATCH_SIZE = 32
@@ -19,18 +21,25 @@ class EncoderSettings:
     passage_prefix: str = "passage: "
     query_tokens: int = 128
     passage_tokens: int = 180
+    pooling: str = "mean"
+
+    @classmethod
+    def of(cls, name: str) -> "EncoderSettings":
+        return cls(str(Path(name).resolve()) if Path(name).is_dir() else name)
 
 
 class Encoder:
-    def __init__(self, settings: EncoderSettings) -> None:
+    def __init__(self, settings: EncoderSettings, precision: str = "float32", device: str | None = None) -> None:
         import torch
         from transformers import AutoModel, AutoTokenizer
 
+        if settings.pooling != "mean":
+            raise UserError(f"The index was made with {settings.pooling} pooling, and only mean pooling is known.")
         folder = model_folder(settings.model)
         self.settings = settings
         self._tokenizer: Any = AutoTokenizer.from_pretrained(folder)
-        model: Any = AutoModel.from_pretrained(folder, dtype=torch.float32)
-        self._model = model.to("cuda" if torch.cuda.is_available() else "cpu").requires_grad_(False)
+        model: Any = AutoModel.from_pretrained(folder, dtype=getattr(torch, precision))
+        self._model = model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).requires_grad_(False)
         self.dim: int = model.config.hidden_size
 
     def queries(self, texts: Sequence[str]) -> NDArray[np.float32]:
@@ -47,7 +56,7 @@ class Encoder:
             batch = self._tokenizer(
                 [texts[row] for row in rows], max_length=max_tokens, truncation=True, padding=True, return_tensors="pt"
             ).to(self._model.device)
-            states = self._model(**batch).last_hidden_state * batch["attention_mask"][..., None]
+            states = self._model(**batch).last_hidden_state.float() * batch["attention_mask"][..., None]
             vectors[rows] = states.sum(dim=1).cpu().numpy()  # The mean's divisor vanishes in the normalisation.
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
         return vectors

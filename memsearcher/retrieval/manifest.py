@@ -12,14 +12,24 @@ MANIFEST = "index.json"
 
 
 @dataclass(frozen=True)
+class CompactSettings:
+    """Of the codes that `index compress` adds to a folder."""
+
+    factory: str  # FAISS's description of the index.
+    probes: int  # Lists scanned for each query.
+    candidates: int  # Re-ranked from the vectors on disk.
+
+
+@dataclass(frozen=True)
 class Manifest:
     num_passages: int
     passages_sha256: str
     encoder: EncoderSettings | None  # None for BM25.
+    compact: CompactSettings | None = None
 
     def describe(self) -> dict[str, Any]:
         """As stored, as `/health` tells it, and as results record it."""
-        return {"kind": "flat" if self.encoder else "bm25", **asdict(self)}
+        return {"kind": "compact" if self.compact else "flat" if self.encoder else "bm25", **asdict(self)}
 
     def save(self, folder: Path) -> None:
         write_record(folder / MANIFEST, self.describe())
@@ -33,4 +43,5 @@ class Manifest:
             )
         fields = read_record(folder / MANIFEST)
         encoder = fields["encoder"] and EncoderSettings(**fields["encoder"])
-        return cls(fields["num_passages"], fields["passages_sha256"], encoder)
+        compact = fields.get("compact") and CompactSettings(**fields["compact"])
+        return cls(fields["num_passages"], fields["passages_sha256"], encoder, compact)

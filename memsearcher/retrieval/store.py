@@ -1,8 +1,9 @@
-"""Passages on disk, found by row number without loading the corpus."""
+"""Passages on disk, found by row number without loading the corpus. The format is wiki-18's own."""
 
 import hashlib
 import json
 import mmap
+import tarfile
 from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,37 +11,84 @@ from pathlib import Path
 import numpy as np
 
 from memsearcher.agent.trajectory import Passage
+from memsearcher.datasets.corpus import encodable
+from memsearcher.datasets.formats.text import MAX_ROW_CHARS, is_tar, tar_files
 from memsearcher.errors import UserError
-from memsearcher.files import json_line
+from memsearcher.files import json_line, replacing
+from memsearcher.progress import Progress
 
-_PASSAGES, _OFFSETS = "passages.jsonl", "offsets.npy"
+PASSAGES, OFFSETS = "passages.jsonl", "offsets.npy"
 
 
 class PassageStore:
     def __init__(self, folder: Path) -> None:
-        self._offsets = np.load(folder / _OFFSETS, mmap_mode="r")
-        if (folder / _PASSAGES).stat().st_size != self._offsets[-1]:
-            raise UserError(f"{folder / _PASSAGES} has changed since it was indexed. Build the index again.")
-        with (folder / _PASSAGES).open("rb") as file:
+        self._path = folder / PASSAGES
+        self._offsets = np.asarray(np.load(folder / OFFSETS, mmap_mode="r"))  # Of each row, and then the file's size.
+        if self._path.stat().st_size != self._offsets[-1]:
+            raise UserError(f"{self._path} has changed since it was indexed. Build the index again.")
+        with self._path.open("rb") as file:
             self._bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-
-    @classmethod
-    def write(cls, folder: Path, passages: Iterable[Passage]) -> "PassageStore":
-        offsets = array("q", [0])
-        with (folder / _PASSAGES).open("wb") as file:
-            for passage in passages:
-                offsets.append(offsets[-1] + file.write(json_line(vars(passage)).encode()))
-        np.save(folder / _OFFSETS, np.asarray(offsets))
-        return cls(folder)
+        self._bytes.madvise(mmap.MADV_RANDOM)  # Or each passage would bring its neighbours into memory.
 
     def sha256(self) -> str:
-        return hashlib.sha256(self._bytes).hexdigest()
+        with self._path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
     def __getitem__(self, row: int) -> Passage:
-        return Passage(**json.loads(self._bytes[self._offsets[row] : self._offsets[row + 1]]))
+        return _passage(self._bytes[self._offsets[row] : self._offsets[row + 1]])
 
     def __iter__(self) -> Iterator[Passage]:
         return (self[row] for row in range(len(self)))
+
+
+def copy_passages(folder: Path, passages: Iterable[Passage]) -> None:
+    offsets = array("q", [0])
+    with replacing(folder / PASSAGES) as partial, partial.open("wb") as file:
+        for passage in passages:
+            offsets.append(offsets[-1] + file.write(json_line(vars(passage)).encode()))
+    _save_offsets(folder, offsets)
+
+
+def link_passages(folder: Path, corpus: Path) -> bool:
+    """Use the corpus where it is, if it is in the store's format, bare or in a tar. Says whether it is."""
+    offsets, size = array("q"), corpus.stat().st_size
+    with corpus.open("rb") as file:
+        try:
+            if is_tar(file.read(tarfile.BLOCKSIZE)):
+                with tarfile.open(corpus) as archive:
+                    (member,) = tar_files(archive)
+                file.seek(member.offset_data)
+            else:
+                file.seek(0)
+            progress = Progress("Reading passages, in MB", size // 10**6)
+            for line in iter(lambda: file.readline(MAX_ROW_CHARS), b""):
+                if line.rstrip(b"\0").strip():
+                    _passage(line)
+                    offsets.append(file.tell() - len(line))
+                progress.advance_to(file.tell() // 10**6)
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError, tarfile.TarError):
+            return False
+    if offsets:
+        link(folder / PASSAGES, corpus)
+        _save_offsets(folder, offsets + array("q", [size]))
+    return bool(offsets)
+
+
+def link(path: Path, target: Path) -> None:
+    """Within one folder the link is relative, so that the folder can be moved."""
+    path.unlink(missing_ok=True)
+    path.symlink_to(target.name if target.parent.samefile(path.parent) else target.resolve())
+
+
+def _passage(line: bytes) -> Passage:
+    row = json.loads(line.rstrip(b"\0"))  # A tar pads its file with zeros.
+    return Passage(encodable(str(row["id"])), encodable(row["contents"]))
+
+
+def _save_offsets(folder: Path, offsets: "array[int]") -> None:
+    """Last, since it marks the store as whole."""
+    with replacing(folder / OFFSETS) as partial, partial.open("wb") as file:
+        np.save(file, np.asarray(offsets))

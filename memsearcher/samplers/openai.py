@@ -5,8 +5,8 @@ from typing import Any
 from memsearcher.agent.interfaces import Completion, Request
 from memsearcher.agent.trajectory import Reply
 from memsearcher.errors import UserError
-from memsearcher.samplers.remote import ModelServer, ServedModel, api_key, model_cards, sglang_model_info, window_of
-from memsearcher.service import Patience, Transient
+from memsearcher.samplers.remote import ModelServer, ServedModel, model_cards, sglang_model_info, window_of
+from memsearcher.service import Patience, Transient, api_key
 
 
 class OpenAISampler(ModelServer):

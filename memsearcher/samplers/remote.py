@@ -1,6 +1,5 @@
 """What the samplers of model servers share."""
 
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +7,6 @@ from typing import Any
 
 from memsearcher.agent.interfaces import Completion, ContextOverflow
 from memsearcher.agent.trajectory import Reply
-from memsearcher.errors import UserError
 from memsearcher.service import Patience, Refusal, Service
 
 # As SGLang, vLLM, llama.cpp and OpenAI word it. Any other refusal is a fault, and never a wrong answer.
@@ -57,13 +55,3 @@ def window_of(card: dict[str, Any]) -> int | None:
     """One short of the stated length, because SGLang 0.4.9 refuses a request that could just fill it."""
     length = card.get("max_model_len")
     return length - 1 if isinstance(length, int) else None
-
-
-def api_key(*variables: str) -> str | None:
-    """The first of these environment variables that is set."""
-    for variable in variables:
-        if key := os.environ.get(variable, "").strip():
-            if not (key.isascii() and key.isprintable()):
-                raise UserError(f"{variable} holds characters that no key has. Set it again.")
-            return key
-    return None

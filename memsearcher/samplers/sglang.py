@@ -7,13 +7,12 @@ from memsearcher.agent.trajectory import Reply
 from memsearcher.samplers.remote import (
     ModelServer,
     ServedModel,
-    api_key,
     model_cards,
     raise_if_overflow,
     sglang_model_info,
     window_of,
 )
-from memsearcher.service import Patience, Transient
+from memsearcher.service import Patience, Transient, api_key
 
 
 class SGLangSampler(ModelServer):

@@ -12,11 +12,12 @@ import torch.distributed as dist
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from memsearcher.cluster import gather
 from memsearcher.errors import UserError
 from memsearcher.learning.checkpoints import load_checkpoint, save_checkpoint
 from memsearcher.learning.packing import Sample
-from memsearcher.training.cluster import Hardware, gather, thread_limit
 from memsearcher.training.config import Config
+from memsearcher.training.hardware import Hardware, thread_limit
 from memsearcher.training.prepare import Setup
 
 _PLACEMENT_SECONDS = 60

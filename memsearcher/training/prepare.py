@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from memsearcher.agent.chat import Chat
+from memsearcher.cluster import Cluster
 from memsearcher.datasets.questions import Question, read_questions
 from memsearcher.datasets.selection import Dataset, open_datasets, question_files
 from memsearcher.errors import UserError
@@ -16,9 +17,9 @@ from memsearcher.retrieval.client import check_retriever
 from memsearcher.retrieval.embedded import embedded_retriever
 from memsearcher.retrieval.manifest import Manifest
 from memsearcher.samplers.tokenizer import load_chat
-from memsearcher.training.cluster import Cluster, Hardware, choose_hardware
 from memsearcher.training.config import Config
 from memsearcher.training.folder import INDEX, WORLD, claim_folder
+from memsearcher.training.hardware import Hardware, choose_hardware
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +98,7 @@ def _index_folder(config: Config) -> Path:
     settings = config.retriever
     folder = settings.index or config.save_path / INDEX
     if settings.corpus and not folder.exists():
-        from memsearcher.retrieval.index import build_index
+        from memsearcher.retrieval.build import build_index
 
         build_index(settings.corpus, folder, settings.encoder, settings.vectors)
     return folder

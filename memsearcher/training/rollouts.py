@@ -13,12 +13,13 @@ from memsearcher.agent.interfaces import GREEDY, Sampling
 from memsearcher.agent.loop import Agent
 from memsearcher.agent.protocol import Protocol
 from memsearcher.agent.trajectory import Trajectory
+from memsearcher.cluster import actor_errors, gather
 from memsearcher.datasets.questions import Question
 from memsearcher.retrieval.client import SearchClient
 from memsearcher.samplers.local import EngineSettings, open_sampler
 from memsearcher.samplers.tokenizer import load_chat
-from memsearcher.training.cluster import Hardware, actor_errors, gather, thread_limit
 from memsearcher.training.config import Config
+from memsearcher.training.hardware import Hardware, thread_limit
 from memsearcher.training.learners import Location
 from memsearcher.training.prepare import Setup
 

@@ -43,7 +43,6 @@ def train(config: Config) -> dict[str, Any]:
         with (
             Learners(config, setup, start, with_reference=config.loss.kl_coef > 0) as learners,
             Rollouts(config, setup, start, learners.locate()) as rollouts,
-            Recorder(config, steps) as recorder,
         ):
             before = _evaluate(config, setup, rollouts, start, "before")
             sync = weight_sync.connect(config, setup.hardware, learners, rollouts)
@@ -52,7 +51,8 @@ def train(config: Config) -> dict[str, Any]:
                 sync.release()
                 learners.load(step_folder(config.save_path, done))
                 sync.send()
-            run_grpo(config, steps, setup.questions, rollouts, learners, sync, recorder)
+            with Recorder(config, steps) as recorder:
+                run_grpo(config, steps, setup.questions, rollouts, learners, sync, recorder)
             if not is_merged(final):
                 merge(final)
             if setup.held_out:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from memsearcher.training.cluster import gather
+from memsearcher.cluster import gather
 from memsearcher.training.learners import Location, Rank
 
 

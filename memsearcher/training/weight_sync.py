@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 
-from memsearcher.training.cluster import Hardware
 from memsearcher.training.config import Config
+from memsearcher.training.hardware import Hardware
 from memsearcher.training.learners import Learners, Rank
 from memsearcher.training.rollouts import Rollouts
 from memsearcher.training.vllm_transfer import connect_rank, send_from_rank

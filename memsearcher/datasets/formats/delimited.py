@@ -2,17 +2,13 @@
 
 import csv
 import itertools
-import logging
-import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from memsearcher.datasets.formats.cells import MAX_TITLE_ROWS, is_header, no_header, title_likeness, under_header
-from memsearcher.datasets.formats.text import MAX_ROW_CHARS, is_unicode, not_utf8, numbered_lines, open_text, too_large
+from memsearcher.datasets.formats.text import MAX_ROW_CHARS, decoded, numbered_lines, open_text, too_large
 from memsearcher.errors import UserError
-
-log = logging.getLogger(__name__)
 
 _SEPARATORS = "\t,;|"
 
@@ -24,7 +20,7 @@ def has_header(start: str, columns: Collection[str]) -> bool:
 def read(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     with open_text(path) as file:
-        lines = _decoded(path, numbered_lines(path, file))
+        lines = decoded(path, numbered_lines(path, file))
         head = list(itertools.islice(lines, MAX_TITLE_ROWS))
         if not any(line.strip() for _, line in head):
             return
@@ -74,17 +70,3 @@ def _continued(lines: Iterator[tuple[int, str]], taken: list[str], place: str) -
         if (size := size + len(line)) > MAX_ROW_CHARS:
             raise too_large(place)
         yield line
-
-
-def _decoded(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
-    """Excel's plain "CSV" is Windows-1252 in the West. Other scripts' encodings give runs of high bytes instead."""
-    warned = False
-    for number, line in lines:
-        if not is_unicode(line):
-            raw = line.encode(errors="surrogateescape")
-            if re.search(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]", raw):
-                raise not_utf8(f"{path}, line {number}")
-            if not warned:
-                log.warning("%s, line %d is not UTF-8, so it is read as Windows-1252. Check its accents.", path, number)
-            line, warned = raw.decode("cp1252"), True
-        yield number, line

@@ -1,4 +1,4 @@
-"""Ray: starting a private instance or joining `RAY_ADDRESS`, and checking that it has what the run asks for."""
+"""Ray: starting a private instance or joining `RAY_ADDRESS`, and getting its actors' results and errors."""
 
 import logging
 import os
@@ -8,7 +8,6 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 from unittest.mock import patch
@@ -18,22 +17,8 @@ from ray._private import ray_constants
 from ray.exceptions import RayActorError, RayTaskError
 
 from memsearcher.errors import ServiceError, UserError
-from memsearcher.learning.settings import Device, Precision
-from memsearcher.samplers.local import Engine, choose_engine
-from memsearcher.training.config import Config
-
-log = logging.getLogger(__name__)
 
 _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-
-
-@dataclass(frozen=True)
-class Hardware:
-    """The config's `auto` values, settled."""
-
-    device: Device
-    precision: Precision
-    engine: Engine
 
 
 class Cluster:
@@ -69,55 +54,6 @@ class Cluster:
         import torch
 
         return [torch.cuda.device_count()]
-
-
-def choose_hardware(config: Config, gpus_by_node: list[int]) -> Hardware:
-    """Refuse at once what Ray would wait for for ever."""
-    cluster, sampler = config.cluster, config.sampler
-    if config.device == "cuda" and not any(gpus_by_node):
-        raise UserError(
-            f"This recipe needs {cluster.ranks + sampler.gpus} GPUs, and none was found. Without one, "
-            "run recipe=demo, or give a tiny model with device=cpu cluster.ranks_per_node=1."
-        )
-    device: Device = "cuda" if config.device != "cpu" and any(gpus_by_node) else "cpu"
-    if cluster.nodes > len(gpus_by_node):
-        raise UserError(
-            f"cluster.nodes (WORLD_SIZE) is {cluster.nodes}, but Ray has {len(gpus_by_node)}. "
-            "Set RAY_ADDRESS to a cluster of that size, or lower it."
-        )
-    engine = choose_engine(sampler.engine)
-    if sampler.tensor_parallel > 1 and (device, engine) != ("cuda", "vllm"):
-        raise UserError("Tensor parallelism needs GPUs and vLLM. Set sampler.tensor_parallel=1.")
-    if device == "cuda":
-        _check_gpus(config, gpus_by_node)
-    elif sampler.gpus:
-        raise UserError(f"sampler.gpus is {sampler.gpus}, but the run is on the CPU. Set sampler.gpus=0.")
-    if (device, sampler.engine, engine) == ("cuda", "auto", "transformers"):
-        log.warning("vLLM is not installed, so rollouts will be slow. Run `pip install -r requirements-gpu.txt`.")
-    automatic: Precision = "bfloat16" if device == "cuda" else "float32"
-    return Hardware(device, automatic if config.precision == "auto" else config.precision, engine)
-
-
-def _check_gpus(config: Config, gpus_by_node: list[int]) -> None:
-    cluster, sampler = config.cluster, config.sampler
-    if (sampler.gpus or cluster.ranks_per_node) % sampler.tensor_parallel:
-        key = "sampler.gpus" if sampler.gpus else "cluster.ranks_per_node"
-        raise UserError(f"sampler.tensor_parallel={sampler.tensor_parallel} must divide {key}. Change one of them.")
-    spare = sorted(gpus_by_node, reverse=True)
-    spare[: cluster.nodes] = [gpus - cluster.ranks_per_node for gpus in spare[: cluster.nodes]]
-    if min(spare) < 0 or sum(gpus - gpus % sampler.tensor_parallel for gpus in spare) < sampler.gpus:
-        raise UserError(
-            f"The run asks for {cluster.ranks_per_node} GPUs on each of {cluster.nodes} nodes and {sampler.gpus} more "
-            f"for sampling, but the nodes have {gpus_by_node}. Lower cluster.ranks_per_node (N_GPUS_PER_NODE), "
-            "cluster.nodes (WORLD_SIZE) or sampler.gpus."
-        )
-
-
-def thread_limit(config: Config, hardware: Hardware, processes: int) -> dict[str, str]:
-    """Ray would give each actor one thread. Sampling and learning take turns, so each side may use every core."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = config.cluster.threads or (max(cores // processes, 1) if hardware.device == "cpu" else 1)
-    return {"OMP_NUM_THREADS": str(threads)}
 
 
 @contextmanager

@@ -1,0 +1,57 @@
+"""What the `index` commands do and print."""
+
+import json
+import logging
+import socket
+from argparse import Namespace
+from dataclasses import replace
+
+from memsearcher.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def download(arguments: Namespace) -> None:
+    from memsearcher.retrieval.authors_config import point_config_at
+    from memsearcher.retrieval.wiki18 import download_wiki_18
+
+    corpus, vectors = download_wiki_18(arguments.folder)
+    if arguments.config:
+        point_config_at(arguments.config, corpus, vectors)
+    log.info("%s is ready. To serve it from little memory, run `memsearcher index compress` on it.", arguments.folder)
+
+
+def build(arguments: Namespace) -> None:
+    from memsearcher.retrieval.build import build_index
+
+    build_index(
+        arguments.corpus, arguments.out, arguments.encoder, arguments.vectors, arguments.link, arguments.workers
+    )
+
+
+def compress(arguments: Namespace) -> None:
+    from memsearcher.retrieval.compress import compress_index
+
+    result = compress_index(arguments.folder, arguments.questions, arguments.probes)
+    print(json.dumps(result) if arguments.json else "\n".join(f"{name}: {value}" for name, value in result.items()))
+
+
+def serve(arguments: Namespace) -> None:
+    from memsearcher.retrieval.authors_config import open_config
+    from memsearcher.retrieval.index import Index, SearchOptions
+    from memsearcher.retrieval.server import serve
+
+    if bool(arguments.folder) == bool(arguments.config):
+        raise UserError("Give either an index folder or --config.")
+    try:  # Before the index loads, which can take long.
+        listener = socket.create_server((arguments.host, arguments.port), backlog=2048)
+    except (OSError, OverflowError) as error:
+        raise UserError(f"Cannot listen on {arguments.host}:{arguments.port} ({error}). Try another --port.") from error
+    with listener:
+        folder, options = arguments.folder, SearchOptions(precision=arguments.precision)
+        if arguments.config:
+            folder, options = open_config(arguments.config, options)
+        index = Index(folder, replace(options, exact=arguments.exact, gpus=tuple(arguments.gpus) or options.gpus))
+        told = (index.description["num_passages"], index.description["kind"], *listener.getsockname())
+        log.info("Serving %d passages from the %s index at http://%s:%d", *told)
+        serve(index, listener, arguments.cache_mb)

@@ -1,0 +1,96 @@
+"""The authors' `retriever_config.yaml`, which names a corpus and a flat index as loose files."""
+
+import hashlib
+import json
+import logging
+import re
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+
+import yaml
+from pydantic import TypeAdapter, ValidationError
+
+from memsearcher.datasets.formats.text import DAMAGE, open_text
+from memsearcher.errors import UserError
+from memsearcher.files import home_folder, stamp, write_text
+from memsearcher.retrieval.build import build_index
+from memsearcher.retrieval.encoder import EncoderSettings
+from memsearcher.retrieval.gpu import gpu_count
+from memsearcher.retrieval.index import SearchOptions
+from memsearcher.retrieval.manifest import MANIFEST, Manifest
+from memsearcher.retrieval.store import PASSAGES
+from memsearcher.retrieval.vectors import VECTORS
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Config:
+    index_path: Path
+    corpus_path: Path
+    retrieval_method: str = "intfloat/e5-base-v2"
+    retrieval_model_path: str | None = None
+    retrieval_use_fp16: bool = False
+    faiss_gpu: bool = False
+    gpu_id: int | str | list[int] | None = None
+
+
+def open_config(path: Path, options: SearchOptions) -> tuple[Path, SearchOptions]:
+    """The index folder for its files, and how it asks for them to be searched."""
+    config = _read(path)
+    corpus, vectors = (_located(file, path) for file in (config.corpus_path, config.index_path))
+    if config.faiss_gpu and gpu_count():
+        cards = tuple(map(int, re.findall(r"\d+", str(config.gpu_id)))) or tuple(range(gpu_count()))
+        options = replace(options, gpus=cards, precision="float16" if config.retrieval_use_fp16 else options.precision)
+    elif config.faiss_gpu:
+        log.warning("faiss_gpu is set, but there is no GPU or no faiss-gpu package. Searching on the CPU.")
+    return _index_folder(corpus, vectors, config.retrieval_model_path or config.retrieval_method), options
+
+
+def point_config_at(path: Path, corpus: Path, vectors: Path) -> None:
+    """Its other lines stay as they are."""
+    text = _text(path) if path.exists() else ""
+    for key, file in (("corpus_path", corpus), ("index_path", vectors)):
+        lines = [line for line in text.splitlines() if not re.match(rf"{key}\s*:", line)]
+        text = "\n".join([*lines, f"{key}: {json.dumps(str(file.resolve()), ensure_ascii=False)}", ""])
+    write_text(path, text)
+
+
+def _index_folder(corpus: Path, vectors: Path, encoder: str) -> Path:
+    """The one that `index download` made around them, or else one in the cache that links to them."""
+    folder, settings = vectors.parent, EncoderSettings.of(encoder)
+    same_files = ((folder / PASSAGES).resolve(), (folder / VECTORS).resolve()) == (corpus, vectors)
+    if not (same_files and (folder / MANIFEST).is_file() and Manifest.load(folder).encoder == settings):
+        key = hashlib.sha256(json.dumps([stamp(corpus), stamp(vectors), settings.model]).encode()).hexdigest()
+        folder = home_folder() / "indexes" / key[:16]
+        if not folder.exists():
+            build_index(corpus, folder, encoder, vectors, linked=True)
+    log.info("The index folder for these files is %s", folder)
+    return folder
+
+
+def _read(path: Path) -> _Config:
+    try:
+        values = yaml.safe_load(_text(path))
+        config = TypeAdapter(_Config).validate_python(values)
+    except (yaml.YAMLError, RecursionError, *DAMAGE) as error:
+        raise UserError(f"{path} is not valid YAML ({' '.join(str(error).split())}). Mend it.") from None
+    except ValidationError as error:
+        faults = "; ".join(f"{(own['loc'] or ['the file'])[0]}: {own['msg']}" for own in error.errors())
+        raise UserError(f"{path} is not a retriever's config ({faults}). docs/retriever.md lists its keys.") from None
+    if unused := values.keys() - {field.name for field in fields(_Config)}:
+        log.warning("These keys of %s are not used: %s", path, ", ".join(sorted(map(str, unused))))
+    return config
+
+
+def _text(path: Path) -> str:
+    with open_text(path) as file:
+        return file.read()
+
+
+def _located(file: Path, config: Path) -> Path:
+    """A relative path is tried from here, as the authors' server does, and then from the config's folder."""
+    for candidate in (file.expanduser(), config.parent / file):
+        if candidate.is_file():
+            return candidate.resolve()
+    raise UserError(f"{file}, which {config} names, does not exist. Mend the path, or run download_corpus.sh.")

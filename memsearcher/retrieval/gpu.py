@@ -1,0 +1,66 @@
+"""Exact search on GPUs with faiss-gpu: half precision, and an equal share of the rows on each card."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import faiss
+
+from memsearcher.errors import UserError
+from memsearcher.retrieval.vectors import FlatVectors
+
+_PIECE_ROWS = 1_000_000
+_SPARE_BYTES = 5 * 10**9  # FAISS's scratch space, a piece on its way in, and the encoder.
+
+
+def gpu_count() -> int:
+    """0 with faiss-cpu."""
+    return int(faiss.get_num_gpus())
+
+
+def load_on_gpus(vectors: FlatVectors, cards: Sequence[int]) -> Any:
+    if max(cards) >= gpu_count():
+        raise UserError(
+            f"GPU {max(cards)} was asked for, and FAISS sees {gpu_count()}. "
+            "Name other cards, or replace the package faiss-cpu with faiss-gpu."
+        )
+    import torch
+
+    check_room(vectors, {card: torch.cuda.mem_get_info(card)[0] for card in cards})
+    resources = {card: faiss.StandardGpuResources() for card in cards}
+
+    def new_piece(card: int) -> Any:
+        config = faiss.GpuIndexFlatConfig()
+        config.device, config.useFloat16 = card, True
+        return faiss.GpuIndexFlatIP(resources[card], vectors.dim, config)
+
+    return shard(vectors, list(resources), new_piece)
+
+
+def check_room(vectors: FlatVectors, free_bytes: dict[int, int]) -> None:
+    needed = vectors.num_bytes // 2 // len(free_bytes) + _SPARE_BYTES
+    for card, free in free_bytes.items():
+        if free < needed:
+            raise UserError(
+                f"The index needs {needed / 1e9:.1f} GB on each of {len(free_bytes)} GPUs, and GPU {card} has "
+                f"{free / 1e9:.1f} GB free. Use more cards, or run `memsearcher index compress` and use none."
+            )
+
+
+def shard(vectors: FlatVectors, cards: Sequence[int], new_piece: Callable[[int], Any]) -> Any:
+    """Cards search at once, a thread each. A card's pieces share its resources, so they search in turn.
+
+    Each piece is filled once: adding to a flat index copies it, which would need twice the memory.
+    """
+    shards: Any = faiss.IndexShards  # Its stub lacks these arguments.
+    whole = shards(vectors.dim, True, True)  # Threaded, and with successive row numbers.
+    bounds = [vectors.num_rows * place // len(cards) for place in range(len(cards) + 1)]
+    for card, (first, last) in zip(cards, itertools.pairwise(bounds), strict=True):
+        pieces = shards(vectors.dim, False, True)
+        for start in range(first, last, _PIECE_ROWS):
+            piece = new_piece(card)
+            piece.add(vectors.read(start, min(start + _PIECE_ROWS, last)))
+            pieces.add_shard(piece)
+        if last > first:
+            whole.add_shard(pieces)
+    return whole

@@ -1,0 +1,77 @@
+"""The file of a FAISS `IndexFlatIP`: a 45-byte header, then a float32 row for each passage. It is never read whole."""
+
+import os
+import struct
+import weakref
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import faiss
+import numpy as np
+from numpy.typing import NDArray
+
+from memsearcher.errors import UserError
+from memsearcher.progress import Progress
+
+Matrix = NDArray[np.float32]
+Hits = tuple[Matrix, NDArray[np.int64]]  # Scores and rows, best first, as FAISS gives them. A missing row is -1.
+
+VECTORS = "vectors.faiss"
+CHUNK_ROWS = 32_768
+
+_HEADER = struct.Struct("<4siqqq?iQ")  # Type, dimensions, rows, two unused fields, trained, metric, floats.
+_FLAT_IP = b"IxFI"
+
+
+def flat_header(num_rows: int, dim: int) -> bytes:
+    return _HEADER.pack(_FLAT_IP, dim, num_rows, 2**20, 2**20, True, faiss.METRIC_INNER_PRODUCT, num_rows * dim)
+
+
+class FlatVectors:
+    def __init__(self, path: Path) -> None:
+        self.path, self._file = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._file)
+        kind, dim, num_rows, *_ = _HEADER.unpack(os.pread(self._file, _HEADER.size, 0).ljust(_HEADER.size, b"\0"))
+        self.dim: int = dim
+        self.num_rows: int = num_rows
+        self.num_bytes = os.fstat(self._file).st_size
+        if kind != _FLAT_IP:
+            raise UserError(f"{path} is not a FAISS IndexFlatIP. Give one, such as wiki-18's e5_Flat.index.")
+        if self.num_bytes != self._offset(num_rows):
+            raise UserError(
+                f"{path} has {self.num_bytes:,} bytes, and its header promises {self._offset(num_rows):,}. "
+                "If it came in parts, join them. Otherwise fetch or build it again."
+            )
+
+    def read(self, start: int, stop: int) -> Matrix:
+        count = (min(stop, self.num_rows) - start) * self.dim
+        return np.fromfile(self.path, np.float32, count, offset=self._offset(start)).reshape(-1, self.dim)
+
+    def chunks(self, start: int = 0) -> Iterator[tuple[int, Matrix]]:
+        return ((row, self.read(row, row + CHUNK_ROWS)) for row in range(start, self.num_rows, CHUNK_ROWS))
+
+    def prefetch(self, rows: Sequence[int]) -> None:
+        """Let the disk read these rows at once, and not one after another as `take` would ask for them."""
+        if hasattr(os, "posix_fadvise"):
+            for row in rows:
+                os.posix_fadvise(self._file, self._offset(row), 4 * self.dim, os.POSIX_FADV_WILLNEED)
+
+    def take(self, rows: Sequence[int]) -> Matrix:
+        taken = np.empty((len(rows), self.dim), np.float32)
+        for row, vector in zip(rows, taken, strict=True):
+            os.preadv(self._file, [vector.data], self._offset(row))
+        return taken
+
+    def search(self, queries: Matrix, top_n: int) -> Hits:
+        """Exact, in one pass over the file. For measuring recall, not for serving."""
+        best = faiss.ResultHeap(len(queries), top_n, keep_max=True)
+        progress = Progress("Exact search", self.num_rows)
+        for start, chunk in self.chunks():
+            scores, rows = faiss.knn(queries, chunk, min(top_n, len(chunk)), faiss.METRIC_INNER_PRODUCT)
+            best.add_result(scores, rows + start)
+            progress.advance(len(chunk))
+        best.finalize()
+        return best.D, best.I
+
+    def _offset(self, row: int) -> int:
+        return _HEADER.size + 4 * self.dim * row

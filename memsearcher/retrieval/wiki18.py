@@ -1,0 +1,56 @@
+"""`index download`: the paper's Wikipedia corpus, with Search-R1's E5 index over it, as an index folder."""
+
+import logging
+import shutil
+from pathlib import Path
+
+from memsearcher.datasets.formats.text import open_bytes
+from memsearcher.downloads import Part, bytes_missing, fetch
+from memsearcher.files import locked, replacing, require_space
+from memsearcher.retrieval.build import check_row_count, fill_store
+from memsearcher.retrieval.encoder import EncoderSettings
+from memsearcher.retrieval.manifest import MANIFEST, Manifest
+from memsearcher.retrieval.store import link
+from memsearcher.retrieval.vectors import VECTORS, FlatVectors
+
+log = logging.getLogger(__name__)
+
+_CORPUS = ("PeterJinGo/wiki-18-corpus", "69c1c00ffe7c5554c68d8548355cb22e46aabc51")
+_INDEX = ("PeterJinGo/wiki-18-e5-index", "a4d31160a035f30764604f4827cd8f1d0315eb86")
+
+ENCODER = "intfloat/e5-base-v2"
+CORPUS_BYTES = 14_393_573_105
+ARCHIVE = [
+    Part(
+        *_CORPUS, "wiki-18.jsonl.gz", 5_123_307_260, "7abd929223399cd63c52b499f289bf4f9039be1e9f8c43e1cb3938305b2317db"
+    )
+]
+INDEX_PARTS = [
+    Part(*_INDEX, "part_aa", 42_949_672_960, "a8a6a246951da4bbc8771a223283ef61963882a32864d9044ec00abb90fc3023"),
+    Part(*_INDEX, "part_ab", 21_609_402_413, "b6d9bc943626fe7cb44de4c849e9379e7f272ab216c0552acbcf2390cc033c11"),
+]
+
+
+def download_wiki_18(folder: Path) -> tuple[Path, Path]:
+    """Gives the corpus and the flat index. Either is kept as it is if the folder has it already."""
+    corpus, archive, vectors = folder / "wiki-18.jsonl", folder / "wiki-18.jsonl.gz", folder / "e5_Flat.index"
+    with locked(folder, f"Another process is writing to {folder}. Wait for it."):
+        # The archive is gone before the index comes, so the peak is what stays. The offsets take a little more.
+        needed = bytes_missing(INDEX_PARTS, vectors)
+        if not corpus.exists():
+            needed = CORPUS_BYTES + max(needed, bytes_missing(ARCHIVE, archive))
+        require_space(folder, needed + CORPUS_BYTES // 80 * bool(needed))
+
+        if not corpus.exists():
+            fetch(ARCHIVE, archive)
+            log.info("Unpacking %s", archive)
+            with replacing(corpus) as partial, open_bytes(archive) as packed, partial.open("wb") as unpacked:
+                shutil.copyfileobj(packed, unpacked, 2**20)
+            archive.unlink()
+        fetch(INDEX_PARTS, vectors)
+        if not (folder / MANIFEST).exists():
+            store = fill_store(folder, corpus, linked=True)
+            check_row_count(FlatVectors(vectors), store, corpus)
+            link(folder / VECTORS, vectors)
+            Manifest(len(store), store.sha256(), EncoderSettings(ENCODER)).save(folder)
+    return corpus, vectors
