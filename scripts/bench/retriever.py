@@ -1,0 +1,216 @@
+"""The compact index and the server, beside exact search and a serial server.
+
+    python scripts/bench/retriever.py --data DIR [--json]
+
+DIR has corpus.jsonl, its e5-small-v2 vectors in e5_Flat.index, and benchmarks/, as data/README.md describes.
+It needs Linux, 8 GB of free memory and as much room in $TMPDIR. docs/retriever.md explains the figures.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+import faiss
+from generated_vectors import DIM, write_vectors
+
+from memsearcher.agent.trajectory import Passage
+from memsearcher.datasets.selection import open_datasets
+from memsearcher.hub import model_folder
+from memsearcher.retrieval.build import build_index
+from memsearcher.retrieval.client import SearchClient
+from memsearcher.retrieval.compact import CompactIndex, choose_settings, recall, write_codes
+from memsearcher.retrieval.compress import bytes_in_memory
+from memsearcher.retrieval.encoder import Encoder, EncoderSettings
+from memsearcher.retrieval.manifest import Manifest
+from memsearcher.retrieval.store import PassageStore, copy_passages
+from memsearcher.retrieval.vectors import VECTORS, FlatVectors, Matrix
+
+SMALL, BASE = "intfloat/e5-small-v2", "intfloat/e5-base-v2"
+CLIENTS = BATCH = 64
+QUERIES, TIMED_BATCHES, TOP_N = 1024, 4, 5
+SERVE = [sys.executable, "-m", "memsearcher", "index", "serve", "--cache-mb", "0"]
+
+Figures = dict[str, float]
+
+
+def compress(folder: Path) -> CompactIndex:
+    vectors = FlatVectors(folder / VECTORS)
+    settings = choose_settings(vectors.num_rows, vectors.dim)
+    write_codes(folder, vectors, settings)
+    replace(Manifest.load(folder), compact=settings).save(folder)
+    return CompactIndex(folder, vectors, settings)
+
+
+def generate(folder: Path, num_rows: int) -> Matrix:
+    folder.mkdir()
+    copy_passages(folder, (Passage(str(row), f"Passage {row}") for row in range(num_rows)))
+    Manifest(num_rows, PassageStore(folder).sha256(), EncoderSettings(BASE)).save(folder)
+    return write_vectors(folder / VECTORS, num_rows, QUERIES)
+
+
+def hardness(folder: Path, queries: Matrix, name: str) -> Figures:
+    """Recall with fewer lists, and with fewer candidates, than the rule gives. The lower, the harder."""
+    vectors, settings = FlatVectors(folder / VECTORS), Manifest.load(folder).compact
+    lists, exact = int(re.search(r"IVF(\d+)", settings.factory)[1]), vectors.search(queries, TOP_N)
+    starved = {f"1_in_{share}_lists": replace(settings, probes=lists // share) for share in (16, 4)}
+    starved["20_candidates"] = replace(settings, candidates=20)
+    return {
+        f"{name}_recall_with_{label}": recall(CompactIndex(folder, vectors, own).search(queries, TOP_N), exact)
+        for label, own in starved.items()
+    }
+
+
+def at_scale(folder: Path, num_rows: int) -> Figures:
+    queries = generate(folder, num_rows)
+    started = time.perf_counter()
+    index = compress(folder)
+    figures = {"compress_seconds": time.perf_counter() - started}
+    figures["bytes_per_passage"] = bytes_in_memory(folder) / num_rows
+    vectors = FlatVectors(folder / VECTORS)
+    figures["recall_at_scale"] = recall(index.search(queries, TOP_N), vectors.search(queries, TOP_N))
+
+    batches = [queries[number * BATCH :][:BATCH] for number in range(TIMED_BATCHES)]
+    flat = faiss.read_index(str(folder / VECTORS))
+    figures["flat_ms"] = min(flat_ms(flat, batches, threshold) for threshold in (1, 2**30))
+    del flat
+    figures["compact_ms"] = median_ms(index, batches)
+    figures["speedup_vs_flat"] = figures["flat_ms"] / figures["compact_ms"]
+    alone = [queries[row : row + 1] for row in range(50)]
+    figures["latency_warm_ms"] = median_ms(index, alone)
+    figures["latency_cold_ms"] = median_ms(index, alone, evicted=folder / VECTORS)
+    figures["compact_cold_ms"] = median_ms(index, batches, evicted=folder / VECTORS)
+
+    for file in folder.iterdir():
+        evict(file)
+    started = time.perf_counter()
+    with server([*SERVE, folder, "--port"]) as (url, process):
+        asyncio.run(load(url, ["the first query"]))
+        figures["start_seconds"] = time.perf_counter() - started
+        asyncio.run(load(url, [f"query number {number}" for number in range(256)]))
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        figures["server_gb"] = int(re.search(r"VmRSS:\s*(\d+)", status)[1]) * 1024 / 1e9
+    return figures
+
+
+def flat_ms(flat: Any, batches: list[Matrix], threshold: int) -> float:
+    """FAISS chooses between BLAS and its own loop by a threshold. The baseline gets the faster."""
+    usual, faiss.cvar.distance_compute_blas_threshold = faiss.cvar.distance_compute_blas_threshold, threshold
+    try:
+        return median_ms(flat, batches)
+    finally:
+        faiss.cvar.distance_compute_blas_threshold = usual
+
+
+def median_ms(index: Any, batches: list[Matrix], evicted: Path | None = None) -> float:
+    """For each query."""
+    times = []
+    for batch in batches:
+        if evicted:
+            evict(evicted)
+        started = time.perf_counter()
+        index.search(batch, TOP_N)
+        times.append(1000 * (time.perf_counter() - started) / len(batch))
+    return median(times)
+
+
+def evict(path: Path) -> None:
+    """From the page cache."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def under_load(folder: Path, questions: list[str]) -> Figures:
+    commands = {
+        "serial": [sys.executable, Path(__file__).with_name("serial_retriever.py"), folder],
+        "float32": [*SERVE, folder, "--precision", "float32", "--port"],
+        "bfloat16": [*SERVE, folder, "--precision", "bfloat16", "--port"],
+    }
+    figures, found = {}, {}
+    for name, command in commands.items():
+        with server(command) as (url, _):
+            asyncio.run(load(url, [f"warm-up number {number}" for number in range(2 * CLIENTS)]))
+            started = time.perf_counter()
+            found[name] = asyncio.run(load(url, questions))
+            figures[f"{name}_per_second"] = len(questions) / (time.perf_counter() - started)
+        if name != "serial":
+            figures[f"{name}_speedup_vs_serial"] = figures[f"{name}_per_second"] / figures["serial_per_second"]
+            figures[f"{name}_served_recall"] = fmean(
+                len(found[name][q] & found["serial"][q]) / TOP_N for q in questions
+            )
+    return figures
+
+
+@contextmanager
+def server(command: list[Any]) -> Iterator[tuple[str, Any]]:
+    """The port is the command's last argument."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with subprocess.Popen([*command, str(port)], stdout=sys.stderr) as process:
+        try:
+            while process.poll() is None:
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.05)
+            yield f"http://127.0.0.1:{port}", process
+        finally:
+            process.kill()
+
+
+async def load(url: str, queries: list[str]) -> dict[str, set[str]]:
+    """Each client sends its next query when its last is answered."""
+    waiting, found = iter(queries), {}
+
+    async def one_client() -> None:
+        for query in waiting:
+            found[query] = {passage.id for passage in await client.search(query, TOP_N)}
+
+    async with SearchClient(url) as client:
+        await asyncio.gather(*(one_client() for _ in range(CLIENTS)))
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--data", type=Path, default=Path(os.environ.get("MEMSEARCHER_SHARED", "."), "data"))
+    parser.add_argument("--sizes", type=int, nargs="*", default=[200_000, 2_000_000], help=f"rows of {DIM} dimensions")
+    parser.add_argument("--json", action="store_true")
+    arguments = parser.parse_args()
+    data = arguments.data
+    if not all((data / name).exists() for name in ("corpus.jsonl", "e5_Flat.index", "benchmarks")):
+        parser.error(f"{data} lacks corpus.jsonl, e5_Flat.index or benchmarks/. Give --data a folder that has them.")
+    model_folder(BASE)  # So that no start is timed with a download in it.
+
+    questions = list(dict.fromkeys(q.text for dataset in open_datasets([data / "benchmarks"]) for q in dataset))
+    with tempfile.TemporaryDirectory() as name:
+        real, twin = Path(name, "real"), Path(name, "twin")
+        build_index(data / "corpus.jsonl", real, SMALL, data / "e5_Flat.index")
+        queries, vectors = Encoder(EncoderSettings(SMALL)).queries(questions), FlatVectors(real / VECTORS)
+        figures: Figures = {"real_rows": vectors.num_rows, "real_questions": len(questions)}
+        figures["recall_at_5"] = recall(compress(real).search(queries, TOP_N), vectors.search(queries, TOP_N))
+        twin_queries = generate(twin, vectors.num_rows)
+        compress(twin)
+        figures |= hardness(real, queries, "real") | hardness(twin, twin_queries, "generated")
+        figures |= under_load(real, questions)
+        for size in sorted(arguments.sizes):
+            own = at_scale(Path(name, str(size)), size)
+            figures |= {f"{key}_{size}": value for key, value in own.items()} | own  # Bare names are the largest's.
+    print(json.dumps(figures) if arguments.json else "\n".join(f"{key}: {own:.4g}" for key, own in figures.items()))
+
+
+if __name__ == "__main__":
+    main()
