@@ -17,7 +17,7 @@ from transformers import BertModel
 from memsearcher.datasets.corpus import read_corpus
 from memsearcher.datasets.documents import PASSAGE_CHARS
 from memsearcher.errors import UserError
-from memsearcher.retrieval.encoder import Encoder, EncoderSettings
+from memsearcher.retrieval.encoder import Encoder, EncoderSettings, similar_lengths
 from memsearcher.retrieval.index import Index
 from memsearcher.retrieval.store import PassageStore
 
@@ -186,3 +186,8 @@ def test_an_encoder_that_has_changed_is_refused(tmp_path, cli, build):
     cli(*build("index")).ok()
     write_encoder(tmp_path / "encoder", width=16)
     assert "32 dimensions, but" in cli("index", "serve", tmp_path / "index", "--port", 0).refusal()
+
+
+def test_texts_are_batched_with_little_padding():
+    assert list(similar_lengths([50, 9, 10, 52, 9, 180], max_padding=8)) == [[1, 4, 2], [0, 3], [5]]
+    assert list(map(len, similar_lengths([128] * 300, max_padding=8))) == [129, 129, 42]

@@ -1,6 +1,6 @@
 """The E5 encoder: a prefix, mean pooling and L2 normalisation, with the lengths of the public wiki-18 index."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from memsearcher.errors import UserError
 from memsearcher.hub import model_folder
 
-_BATCH_SIZE = 32
+# Padding is wasted work, but each further pass costs about as much as this many tokens.
+_PASS_TOKENS = {"cpu": 64, "cuda": 4096}
+_MAX_BATCH_TOKENS = 16_384
 
 
 @dataclass(frozen=True)
@@ -50,13 +52,26 @@ class Encoder:
 
     def _encode(self, texts: list[str], max_tokens: int) -> NDArray[np.float32]:
         vectors = np.empty((len(texts), self.dim), dtype=np.float32)
-        by_length = sorted(range(len(texts)), key=lambda row: len(texts[row]))
-        for start in range(0, len(texts), _BATCH_SIZE):
-            rows = by_length[start : start + _BATCH_SIZE]
-            batch = self._tokenizer(
-                [texts[row] for row in rows], max_length=max_tokens, truncation=True, padding=True, return_tensors="pt"
-            ).to(self._model.device)
+        token_ids = self._tokenizer(texts, max_length=max_tokens, truncation=True)["input_ids"]
+        device = self._model.device
+        for rows in similar_lengths(list(map(len, token_ids)), _PASS_TOKENS[device.type]):
+            batch = self._tokenizer.pad({"input_ids": [token_ids[row] for row in rows]}, return_tensors="pt").to(device)
             states = self._model(**batch).last_hidden_state.float() * batch["attention_mask"][..., None]
             vectors[rows] = states.sum(dim=1).cpu().numpy()  # The mean's divisor vanishes in the normalisation.
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
         return vectors
+
+
+def similar_lengths(lengths: Sequence[int], max_padding: int) -> Iterator[list[int]]:
+    """Rows in batches, from the shortest to the longest. A batch ends when it would hold too much padding."""
+    batch: list[int] = []
+    tokens = 0
+    for row in sorted(range(len(lengths)), key=lengths.__getitem__):
+        padded = len(batch) * lengths[row]
+        if padded - tokens > max_padding or padded > _MAX_BATCH_TOKENS:
+            yield batch
+            batch, tokens = [], 0
+        batch.append(row)
+        tokens += lengths[row]
+    if batch:
+        yield batch

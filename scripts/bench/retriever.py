@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import json
 import os
+import random
 import re
 import socket
 import subprocess
@@ -136,7 +137,7 @@ def evict(path: Path) -> None:
 def under_load(folder: Path, questions: list[str]) -> Figures:
     commands = {
         "serial": [sys.executable, Path(__file__).with_name("serial_retriever.py"), folder],
-        "float32": [*SERVE, folder, "--precision", "float32", "--port"],
+        "default": [*SERVE, folder, "--port"],
         "bfloat16": [*SERVE, folder, "--precision", "bfloat16", "--port"],
     }
     figures, found = {}, {}
@@ -148,10 +149,9 @@ def under_load(folder: Path, questions: list[str]) -> Figures:
             figures[f"{name}_per_second"] = len(questions) / (time.perf_counter() - started)
         if name != "serial":
             figures[f"{name}_speedup_vs_serial"] = figures[f"{name}_per_second"] / figures["serial_per_second"]
-            figures[f"{name}_served_recall"] = fmean(
-                len(found[name][q] & found["serial"][q]) / TOP_N for q in questions
-            )
-    return figures
+            shared = (len(found[name][query] & found["serial"][query]) for query in questions)
+            figures[f"{name}_served_recall"] = fmean(shared) / TOP_N
+    return {key.removeprefix("default_"): value for key, value in figures.items()}
 
 
 @contextmanager
@@ -205,7 +205,7 @@ def main() -> None:
         twin_queries = generate(twin, vectors.num_rows)
         compress(twin)
         figures |= hardness(real, queries, "real") | hardness(twin, twin_queries, "generated")
-        figures |= under_load(real, questions)
+        figures |= under_load(real, random.Random(0).sample(questions, min(QUERIES, len(questions))))
         for size in sorted(arguments.sizes):
             own = at_scale(Path(name, str(size)), size)
             figures |= {f"{key}_{size}": value for key, value in own.items()} | own  # Bare names are the largest's.

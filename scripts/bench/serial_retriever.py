@@ -20,6 +20,7 @@ from memsearcher.retrieval.vectors import VECTORS
 
 def main(folder: Path, port: int) -> None:
     encoder, index = Encoder(Manifest.load(folder).encoder), faiss.read_index(str(folder / VECTORS))
+    faiss.omp_set_num_threads(1)  # Faster for one query: FAISS's idle threads would spin while torch's work.
     passages, app = [vars(passage) for passage in PassageStore(folder)], FastAPI()
 
     @app.post("/search")
