@@ -95,7 +95,7 @@ def test_what_cannot_be_compressed_or_read_is_named(folder, index, cli):
 def test_the_rule_at_wikipedia_s_size():
     assert vars(compact.choose_settings(21_015_324, 768)) == {
         "factory": "RR768,IVF9168,PQ256x4fs",
-        "probes": 512,
+        "probes": 384,
         "candidates": 200,
     }
 

@@ -122,7 +122,7 @@ def _add_index(subcommands: Any) -> None:
     add = _command(actions, "compress", summary, index_commands.compress).add_argument
     add("folder", type=Path, metavar="DIR")
     add("--questions", type=Path, help="measure the recall on these; default: the first words of some passages")
-    add("--probes", type=_whole(1), help="lists scanned for each query; default: 512")
+    add("--probes", type=_whole(1), help="lists scanned for each query; default: 384")
     add("--json", action="store_true", help="print one JSON object")
 
     add = _command(actions, "serve", "serve an index folder over HTTP", index_commands.serve).add_argument

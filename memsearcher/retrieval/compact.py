@@ -7,11 +7,13 @@ than the codes do.
 
 import math
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import faiss
 import numpy as np
+from numpy.typing import NDArray
 
 from memsearcher.errors import UserError
 from memsearcher.files import replacing
@@ -20,7 +22,7 @@ from memsearcher.retrieval.manifest import CompactSettings
 from memsearcher.retrieval.vectors import FlatVectors, Hits, Matrix
 
 CODES = "compact.faiss"
-PROBES, CANDIDATES = 512, 200
+PROBES, CANDIDATES = 384, 200
 
 _UNFINISHED = ".compact.unfinished"
 _SAVE_SECONDS = 300.0
@@ -57,16 +59,20 @@ class CompactIndex:
         if (self._codes.ntotal, self._codes.d) != (vectors.num_rows, vectors.dim):
             raise UserError(f"{folder / CODES} is another index's. Delete it, and run `memsearcher index compress`.")
         faiss.extract_index_ivf(self._codes).nprobe = settings.probes
+        self._threads = ThreadPoolExecutor(faiss.omp_get_max_threads())
 
     def search(self, queries: Matrix, top_n: int) -> Hits:
         """The codes rank by distance, which for unit vectors is the order of the inner product."""
         found = self._codes.search(queries, max(self._candidates, 4 * top_n))[1]
-        scores = np.full(found.shape, -np.inf, np.float32)
         self._vectors.prefetch(found[found >= 0].tolist())
-        for query, rows, own in zip(queries, found, scores, strict=True):
-            own[rows >= 0] = self._vectors.take(rows[rows >= 0].tolist()) @ query
+        scores = np.stack(list(self._threads.map(self._score, queries, found)))
         best = np.lexsort((found, -scores))[:, :top_n]
         return np.take_along_axis(scores, best, 1), np.take_along_axis(found, best, 1)
+
+    def _score(self, query: Matrix, rows: NDArray[np.int64]) -> Matrix:
+        """Not by BLAS, whose own threads would compete with FAISS's."""
+        scores = np.einsum("ij,j->i", self._vectors.take(rows.clip(0).tolist()), query)
+        return np.where(rows >= 0, scores, -np.inf)
 
 
 def recall(found: Hits, exact: Hits) -> float:

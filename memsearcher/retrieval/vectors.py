@@ -1,5 +1,6 @@
 """The file of a FAISS `IndexFlatIP`: a 45-byte header, then a float32 row for each passage. It is never read whole."""
 
+import mmap
 import os
 import struct
 import weakref
@@ -42,6 +43,10 @@ class FlatVectors:
                 f"{path} has {self.num_bytes:,} bytes, and its header promises {self._offset(num_rows):,}. "
                 "If it came in parts, join them. Otherwise fetch or build it again."
             )
+        mapped = mmap.mmap(self._file, 0, access=mmap.ACCESS_READ)
+        mapped.madvise(mmap.MADV_RANDOM)
+        # As bytes, because the header leaves the floats unaligned.
+        self._rows = np.frombuffer(mapped, np.uint8, offset=_HEADER.size).reshape(num_rows, 4 * dim)
 
     def read(self, start: int, stop: int) -> Matrix:
         count = (min(stop, self.num_rows) - start) * self.dim
@@ -57,10 +62,7 @@ class FlatVectors:
                 os.posix_fadvise(self._file, self._offset(row), 4 * self.dim, os.POSIX_FADV_WILLNEED)
 
     def take(self, rows: Sequence[int]) -> Matrix:
-        taken = np.empty((len(rows), self.dim), np.float32)
-        for row, vector in zip(rows, taken, strict=True):
-            os.preadv(self._file, [vector.data], self._offset(row))
-        return taken
+        return self._rows.take(rows, axis=0).view(np.float32)
 
     def search(self, queries: Matrix, top_n: int) -> Hits:
         """Exact, in one pass over the file. For measuring recall, not for serving."""
