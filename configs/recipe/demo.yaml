@@ -15,6 +15,7 @@ data:
   test: ${save_path}/world/held_out.jsonl
 retriever:
   corpus: ${save_path}/world/corpus.jsonl
+cluster: {threads: 1}   # More gain little on a model this small, and on a busy machine they wait for each other.
 sampler: {engine: transformers}
 rollout: {questions: 16, group_size: 8, save_every: 10}
 learner: {learning_rate: 3.0e-4, micro_batch_tokens: 4096, activation_checkpointing: false}
