@@ -80,6 +80,8 @@ def new_folder(path: Path, inputs: Mapping[str, Any]) -> Iterator[Path]:
     """A scratch folder that becomes `path` if the block ends well. With the same `inputs`, it holds earlier work."""
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise UserError(f"{path} already exists. Choose another folder, or delete it first.")
+    if path.is_mount():  # The scratch folder would be on another disk.
+        raise UserError(f"{path} is a mount point. Choose a new folder inside it.")
     scratch = (path := path.resolve()).with_name(f".{path.name}.partial")
     inner, record = scratch / "folder", scratch / "inputs.json"
     with locked(scratch, f"Another process is writing {path}. Wait for it."):

@@ -78,7 +78,7 @@ def test_results_record_the_index_and_are_not_mixed(folder, cli, evaluate, tmp_p
 
 
 def test_an_index_larger_than_memory_is_refused_with_the_way_out(folder, cli, monkeypatch):
-    monkeypatch.setattr("memsearcher.retrieval.index.memory_bytes", lambda: 100_000)
+    monkeypatch.setattr("memsearcher.retrieval.checks.memory_bytes", lambda: 100_000)
     assert f"index compress {folder}" in cli("index", "serve", folder, "--port", 0).refusal()
     cli("index", "compress", folder).ok()
     assert len(Index(folder).search(["abcd"], 3)[0]) == 3

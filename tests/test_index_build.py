@@ -125,7 +125,7 @@ def test_a_folder_of_documents_is_cut_at_headings_and_sentences(tmp_path):
     (tmp_path / "notes/.git").mkdir(parents=True)
     with pytest.raises(UserError, match=r"holds no \.md"):
         list(read_corpus(tmp_path))
-    page = "---\ntags: x\n---\n# Rivers\nSome facts.\n\n## Tagus\n```\n# not a heading\n```\n"
+    page = "---\ntags: x\n---\n# Rivers\n```Some``` facts.\n\n## Tagus\n```\n# not a heading\n```\n"
     (tmp_path / "notes/a.md").write_bytes(page.replace("\n", "\r\n").encode("utf-16"))
     long = " ".join(f"Zürich has fact number {number}." for number in range(100))
     (tmp_path / "notes/b.TXT").write_bytes(long.encode("cp1252"))
@@ -134,7 +134,7 @@ def test_a_folder_of_documents_is_cut_at_headings_and_sentences(tmp_path):
         (tmp_path / other).write_text("Left out.")
 
     first, second, *rest = read_corpus(tmp_path)
-    assert (first.id, first.contents) == ("notes/a.md#0", '"Rivers"\nSome facts.')
+    assert (first.id, first.contents) == ("notes/a.md#0", '"Rivers"\n```Some``` facts.')
     assert (second.title, second.text) == ("Rivers: Tagus", "``` # not a heading ```")
     english, chinese = ([passage.text for passage in rest if passage.title == title] for title in "bz")
     assert " ".join(english) == long and all(text.endswith(".") and len(text) <= PASSAGE_CHARS for text in english)
@@ -182,10 +182,37 @@ def test_ray_workers_give_the_same_vectors(tmp_path, cli, build):
     np.testing.assert_allclose(spread.reconstruct_n(0, 2100), here.reconstruct_n(0, 2100), atol=1e-5)
 
 
-def test_an_encoder_that_has_changed_is_refused(tmp_path, cli, build):
+def test_an_encoder_or_a_linked_corpus_that_has_changed_is_refused(tmp_path, cli, build):
+    def refusal():
+        return cli("index", "serve", tmp_path / "index", "--port", 0).refusal()
+
+    cli(*build("index"), "--link").ok()
+    for change, told in (({"width": 16}, "32 dimensions, but"), ({"seed": 5}, "Row 0 of")):
+        write_encoder(tmp_path / "encoder", **change)
+        assert told in refusal()
+    write_encoder(tmp_path / "encoder")
+    (corpus := tmp_path / "c.jsonl").write_text("".join(reversed(corpus.read_text().splitlines(keepends=True))))
+    assert "has changed" in refusal()
+    for name, told in (("encoder/model.safetensors", "weights in"), ("index/offsets.npy", "is damaged")):
+        (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:200])
+        assert told in refusal()
+    (tmp_path / "encoder/tokenizer.json").unlink()
+    assert "no tokenizer" in cli(*build("other")).refusal()
+
+
+@pytest.mark.parametrize("factor", [20, float("nan")])
+def test_vectors_that_are_not_of_unit_length_are_refused(tmp_path, cli, build, factor):
     cli(*build("index")).ok()
-    write_encoder(tmp_path / "encoder", width=16)
-    assert "32 dimensions, but" in cli("index", "serve", tmp_path / "index", "--port", 0).refusal()
+    flat = faiss.IndexFlatIP(32)
+    flat.add(faiss.read_index(str(tmp_path / "index/vectors.faiss")).reconstruct_n(0, 2100) * factor)
+    faiss.write_index(flat, str(tmp_path / "flat"))
+    assert "Row 0 of" in cli(*build("other"), "--vectors", tmp_path / "flat").refusal()
+
+
+def test_a_corpus_too_large_for_bm25_is_refused_before_it_is_copied(tmp_path, cli, monkeypatch):
+    monkeypatch.setattr("memsearcher.retrieval.checks.memory_bytes", lambda: 1000)
+    assert "--encoder" in cli("index", "build", write_corpus(tmp_path / "c"), "--out", tmp_path / "index").refusal()
+    assert len(list(tmp_path.iterdir())) == 1
 
 
 def test_texts_are_batched_with_little_padding():

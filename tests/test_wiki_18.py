@@ -105,15 +105,34 @@ def test_only_a_part_with_a_wrong_hash_is_fetched_again(tmp_path, source, hub, c
     assert_whole(tmp_path / "wiki", source)
 
 
+def test_a_user_s_files_are_neither_lost_nor_trusted(tmp_path, source, hub, cli):
+    def download():
+        return cli("index", "download", tmp_path)
+
+    (tmp_path / "passages.jsonl").write_text("mine")
+    assert "another index" in download().refusal() and not hub.asked
+    (tmp_path / "passages.jsonl").rename(archive := tmp_path / "wiki-18.jsonl.gz")
+    archive.write_bytes(hub.files[archive.name][:1000])
+    assert "cut short" in download().refusal()
+    write_nonsense(tmp_path / "wiki-18.jsonl", 7)
+    assert "has 300 rows, but" in download().refusal()
+    (tmp_path / "wiki-18.jsonl").unlink()
+    archive.write_bytes(hub.files[archive.name])
+    assert download().ok() and archive.exists() and len(Index(tmp_path).search(["abcd"], 3)[0]) == 3
+    (tmp_path / "e5_Flat.index").write_bytes(hub.files["part_aa"])
+    assert "its header promises" in download().refusal()
+
+
 def test_too_little_disk_is_refused_before_any_download(tmp_path, hub, cli, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=40_000))
     assert "another disk" in cli("index", "download", tmp_path).refusal() and not hub.asked
 
 
 def test_the_config_is_pointed_at_the_download_and_uses_its_compact_codes(tmp_path, source, hub, cli):
-    (config := tmp_path / "c.yaml").write_text(f"retrieval_method: {source}/encoder\nindex_path: old\nfaiss_gpu: True")
+    copy = shutil.copytree(source / "encoder", tmp_path / "copy")
+    (config := tmp_path / "c.yaml").write_text(f"retrieval_model_path: {copy}\nindex_path: old\nfaiss_gpu: True")
     cli("index", "download", folder := tmp_path / 'Wikipédia: "18" #1', "--config", config).ok()
-    assert open_config(config, SearchOptions()) == (folder, SearchOptions())
+    assert open_config(config, SearchOptions()) == (folder, SearchOptions(encoder=str(copy)))
 
 
 def test_the_authors_commands_serve_existing_files_as_they_are(tmp_path, source):

@@ -41,7 +41,7 @@ def _sections(file: Path) -> Iterator[tuple[str, str]]:
     lines: list[str] = []
     fence, first = "", True
     for line in re.sub(r"\A---\n[\w-]+:.*?\n---\n", "", text, flags=re.DOTALL).split("\n"):  # Without front matter.
-        if mark := re.match(r"\s*(```+|~~~+)", line):
+        if mark := re.match(r"\s*(`{3,}+(?!.*`)|~~~+)", line):
             fence = mark[1] if not fence else "" if mark[1].startswith(fence) else fence
         if fence or not (heading := re.match(r"(#{1,6})\s+(\S.*)", line)):
             lines.append(line)

@@ -14,10 +14,9 @@ from memsearcher.datasets.formats.text import DAMAGE, open_text
 from memsearcher.errors import UserError
 from memsearcher.files import home_folder, stamp, write_text
 from memsearcher.retrieval.build import build_index
-from memsearcher.retrieval.encoder import EncoderSettings
 from memsearcher.retrieval.gpu import gpu_count
 from memsearcher.retrieval.index import SearchOptions
-from memsearcher.retrieval.manifest import MANIFEST, Manifest
+from memsearcher.retrieval.manifest import MANIFEST
 from memsearcher.retrieval.store import PASSAGES
 from memsearcher.retrieval.vectors import VECTORS
 
@@ -44,7 +43,8 @@ def open_config(path: Path, options: SearchOptions) -> tuple[Path, SearchOptions
         options = replace(options, gpus=cards, precision="float16" if config.retrieval_use_fp16 else options.precision)
     elif config.faiss_gpu:
         log.warning("faiss_gpu is set, but there is no GPU or no faiss-gpu package. Searching on the CPU.")
-    return _index_folder(corpus, vectors, config.retrieval_model_path or config.retrieval_method), options
+    encoder = config.retrieval_model_path or config.retrieval_method
+    return _index_folder(corpus, vectors, encoder), replace(options, encoder=encoder)
 
 
 def point_config_at(path: Path, corpus: Path, vectors: Path) -> None:
@@ -58,10 +58,10 @@ def point_config_at(path: Path, corpus: Path, vectors: Path) -> None:
 
 def _index_folder(corpus: Path, vectors: Path, encoder: str) -> Path:
     """The one that `index download` made around them, or else one in the cache that links to them."""
-    folder, settings = vectors.parent, EncoderSettings.of(encoder)
+    folder = vectors.parent
     same_files = ((folder / PASSAGES).resolve(), (folder / VECTORS).resolve()) == (corpus, vectors)
-    if not (same_files and (folder / MANIFEST).is_file() and Manifest.load(folder).encoder == settings):
-        key = hashlib.sha256(json.dumps([stamp(corpus), stamp(vectors), settings.model]).encode()).hexdigest()
+    if not (same_files and (folder / MANIFEST).is_file()):
+        key = hashlib.sha256(json.dumps([stamp(corpus), stamp(vectors)]).encode()).hexdigest()
         folder = home_folder() / "indexes" / key[:16]
         if not folder.exists():
             build_index(corpus, folder, encoder, vectors, linked=True)

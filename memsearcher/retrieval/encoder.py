@@ -33,14 +33,20 @@ class EncoderSettings:
 class Encoder:
     def __init__(self, settings: EncoderSettings, precision: str = "float32", device: str | None = None) -> None:
         import torch
+        from safetensors import SafetensorError
         from transformers import AutoModel, AutoTokenizer
 
         if settings.pooling != "mean":
             raise UserError(f"The index was made with {settings.pooling} pooling, and only mean pooling is known.")
         folder = model_folder(settings.model)
+        if not any(any(folder.glob(name)) for name in ("tokenizer.json", "vocab.*", "*.model")):
+            raise UserError(f"{folder} has no tokenizer. Copy all of the encoder's files.")
         self.settings = settings
         self._tokenizer: Any = AutoTokenizer.from_pretrained(folder)
-        model: Any = AutoModel.from_pretrained(folder, dtype=getattr(torch, precision))
+        try:
+            model: Any = AutoModel.from_pretrained(folder, dtype=getattr(torch, precision))
+        except SafetensorError as error:
+            raise UserError(f"The weights in {folder} are damaged ({error}). Copy or download them again.") from error
         self._model = model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).requires_grad_(False)
         self.dim: int = model.config.hidden_size
 

@@ -23,9 +23,12 @@ PASSAGES, OFFSETS = "passages.jsonl", "offsets.npy"
 class PassageStore:
     def __init__(self, folder: Path) -> None:
         self._path = folder / PASSAGES
-        self._offsets = np.asarray(np.load(folder / OFFSETS, mmap_mode="r"))  # Of each row, and then the file's size.
+        try:  # Of each row, and then the file's size.
+            self._offsets = np.asarray(np.load(folder / OFFSETS, mmap_mode="r"))
+        except (ValueError, EOFError) as error:
+            raise UserError(f"{folder / OFFSETS} is damaged. Build the index again.") from error
         if self._path.stat().st_size != self._offsets[-1]:
-            raise UserError(f"{self._path} has changed since it was indexed. Build the index again.")
+            raise self._changed()
         with self._path.open("rb") as file:
             self._bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._bytes.madvise(mmap.MADV_RANDOM)  # Or each passage would bring its neighbours into memory.
@@ -38,10 +41,16 @@ class PassageStore:
         return len(self._offsets) - 1
 
     def __getitem__(self, row: int) -> Passage:
-        return _passage(self._bytes[self._offsets[row] : self._offsets[row + 1]])
+        try:
+            return _passage(self._bytes[self._offsets[row] : self._offsets[row + 1]])
+        except ValueError as error:
+            raise self._changed() from error
 
     def __iter__(self) -> Iterator[Passage]:
         return (self[row] for row in range(len(self)))
+
+    def _changed(self) -> UserError:
+        return UserError(f"{self._path} has changed since it was indexed. Build the index again.")
 
 
 def copy_passages(folder: Path, passages: Iterable[Passage]) -> None:

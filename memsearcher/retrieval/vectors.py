@@ -30,6 +30,8 @@ def flat_header(num_rows: int, dim: int) -> bytes:
 
 class FlatVectors:
     def __init__(self, path: Path) -> None:
+        if path.is_dir():
+            raise UserError(f"{path} is a folder. Give the file of a FAISS IndexFlatIP.")
         self.path, self._file = path, os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._file)
         kind, dim, num_rows, *_ = _HEADER.unpack(os.pread(self._file, _HEADER.size, 0).ljust(_HEADER.size, b"\0"))

@@ -4,13 +4,15 @@ import logging
 import shutil
 from pathlib import Path
 
-from memsearcher.datasets.formats.text import open_bytes
+from memsearcher.datasets.formats.text import DAMAGE, damaged, open_bytes
 from memsearcher.downloads import Part, bytes_missing, fetch
+from memsearcher.errors import UserError
 from memsearcher.files import locked, replacing, require_space
-from memsearcher.retrieval.build import check_row_count, fill_store
+from memsearcher.retrieval.build import fill_store
+from memsearcher.retrieval.checks import check_row_count
 from memsearcher.retrieval.encoder import EncoderSettings
 from memsearcher.retrieval.manifest import MANIFEST, Manifest
-from memsearcher.retrieval.store import link
+from memsearcher.retrieval.store import OFFSETS, PASSAGES, link
 from memsearcher.retrieval.vectors import VECTORS, FlatVectors
 
 log = logging.getLogger(__name__)
@@ -32,25 +34,39 @@ INDEX_PARTS = [
 
 
 def download_wiki_18(folder: Path) -> tuple[Path, Path]:
-    """Gives the corpus and the flat index. Either is kept as it is if the folder has it already."""
-    corpus, archive, vectors = folder / "wiki-18.jsonl", folder / "wiki-18.jsonl.gz", folder / "e5_Flat.index"
+    """Gives the corpus and the flat index. Either is used as it is if the folder has it already."""
+    corpus, vectors = folder / "wiki-18.jsonl", folder / "e5_Flat.index"
     with locked(folder, f"Another process is writing to {folder}. Wait for it."):
-        # The archive is gone before the index comes, so the peak is what stays. The offsets take a little more.
-        needed = bytes_missing(INDEX_PARTS, vectors)
+        is_ours = (folder / VECTORS).resolve() == vectors.resolve()
+        if not is_ours and any((folder / name).exists() for name in (MANIFEST, PASSAGES, OFFSETS, VECTORS)):
+            raise UserError(f"{folder} holds files of another index, which would be lost. Choose another folder.")
         if not corpus.exists():
-            needed = CORPUS_BYTES + max(needed, bytes_missing(ARCHIVE, archive))
-        require_space(folder, needed + CORPUS_BYTES // 80 * bool(needed))
-
-        if not corpus.exists():
-            fetch(ARCHIVE, archive)
-            log.info("Unpacking %s", archive)
-            with replacing(corpus) as partial, open_bytes(archive) as packed, partial.open("wb") as unpacked:
-                shutil.copyfileobj(packed, unpacked, 2**20)
-            archive.unlink()
+            _fetch_corpus(corpus, later=bytes_missing(INDEX_PARTS, vectors))
+        require_space(folder, bytes_missing(INDEX_PARTS, vectors))
         fetch(INDEX_PARTS, vectors)
-        if not (folder / MANIFEST).exists():
-            store = fill_store(folder, corpus, linked=True)
-            check_row_count(FlatVectors(vectors), store, corpus)
-            link(folder / VECTORS, vectors)
+
+        flat, finished = FlatVectors(vectors), (folder / MANIFEST).exists()
+        link(folder / VECTORS, vectors)
+        if not finished:
+            (folder / OFFSETS).unlink(missing_ok=True)
+        check_row_count(flat, store := fill_store(folder, corpus, linked=True), corpus)
+        if not finished:
             Manifest(len(store), store.sha256(), EncoderSettings(ENCODER)).save(folder)
     return corpus, vectors
+
+
+def _fetch_corpus(corpus: Path, later: int) -> None:
+    """Our copy of the archive is gone before the `later` bytes come, so the peak is what stays. A user's is kept."""
+    theirs, ours = corpus.with_name("wiki-18.jsonl.gz"), corpus.with_name(".wiki-18.jsonl.gz")
+    archive = theirs if theirs.exists() else ours
+    with replacing(corpus) as partial, partial.open("wb") as unpacked:
+        with_offsets = CORPUS_BYTES + CORPUS_BYTES // 80
+        require_space(corpus.parent, with_offsets + max(later, bytes_missing(ARCHIVE, archive)))
+        fetch(ARCHIVE, archive)
+        log.info("Unpacking the corpus")
+        try:
+            with open_bytes(archive) as packed:
+                shutil.copyfileobj(packed, unpacked, 2**20)
+        except DAMAGE as error:
+            raise damaged(archive, error) from error
+    ours.unlink(missing_ok=True)
