@@ -19,7 +19,7 @@ def test_an_installed_package_runs_the_demo(tmp_path, source):
 
     run("git", "clone", "--quiet", ROOT, "clone")  # What is committed, without stale build folders.
     run(sys.executable, "-m", "venv", "venv")
-    wanted = f"memsearcher[train] @ git+file://{tmp_path}/clone"
+    wanted = f"memsearcher[train] @ git+file://localhost{tmp_path}/clone"  # Older pips want a host.
     if source == "wheel":
         run("venv/bin/pip", "wheel", "--quiet", "--no-deps", "./clone")
         wanted = f"{next(tmp_path.glob('memsearcher-*.whl'))}[train]"
