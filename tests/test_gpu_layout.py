@@ -17,7 +17,7 @@ GPU = Hardware("cuda", "bfloat16", "vllm")
 
 @pytest.fixture(autouse=True)
 def as_if_vllm_were_installed(monkeypatch):
-    monkeypatch.setattr("memsearcher.training.cluster.choose_engine", lambda _: "vllm")
+    monkeypatch.setattr("memsearcher.training.hardware.choose_engine", lambda _: "vllm")
 
 
 @pytest.mark.parametrize(
