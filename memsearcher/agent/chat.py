@@ -14,6 +14,7 @@ from typing import Any
 from memsearcher.agent.protocol import Protocol, fill
 from memsearcher.agent.trajectory import Passage, Search
 from memsearcher.errors import UserError
+from memsearcher.text import encodable
 
 _BREAK, _SLOT = "\ufdd0", "\ufdd1"  # Unicode keeps these noncharacters for a program's internal use.
 _ZERO_WIDTH_SPACE = "\u200b"
@@ -84,7 +85,7 @@ class Chat:
 
     def encode_reply(self, text: str) -> list[int]:
         """A reply given as text. It may use tags that are tokens, but text that it quotes cannot end the turn."""
-        return self.encode(self._special_start.sub(rf"\g<0>{_BREAK}", text.encode(errors="replace").decode()))
+        return self.encode(self._special_start.sub(rf"\g<0>{_BREAK}", encodable(text)))
 
     def count(self, text: str) -> int:
         return len(self.encode(self._as_text(text)))
@@ -99,8 +100,7 @@ class Chat:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def _as_text(self, text: str) -> str:
-        encodable = text.encode(errors="replace").decode()  # JSON can carry half a surrogate pair.
-        return self._added_start.sub(rf"\g<0>{_BREAK}", encodable)
+        return self._added_start.sub(rf"\g<0>{_BREAK}", encodable(text))
 
     def _prefilled(self, header: str) -> str:
         """Some templates open the thought themselves."""

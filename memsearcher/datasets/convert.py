@@ -6,6 +6,7 @@ from pathlib import Path
 from memsearcher.datasets.questions import stream_questions
 from memsearcher.errors import UserError
 from memsearcher.files import json_line, replacing
+from memsearcher.text import encodable
 
 
 def write_jsonl(file: Path, output: Path) -> int:
@@ -36,9 +37,7 @@ def write_training_parquet(files: Mapping[Path, str], output: Path) -> int:
         for index, question in enumerate(stream_questions(file)):
             if not question.golden_answers:
                 raise UserError(f"{file} has no answer to {question.text!r:.80}. Training needs one: add it.")
-            text, *answers = (
-                own.encode(errors="replace").decode() for own in (question.text, *question.golden_answers)
-            )
+            text, *answers = map(encodable, (question.text, *question.golden_answers))
             rows.append(
                 {
                     "data_source": question.source or source,

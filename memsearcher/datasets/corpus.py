@@ -9,6 +9,7 @@ from memsearcher.datasets.documents import read_documents
 from memsearcher.datasets.formats.cells import as_text
 from memsearcher.datasets.rows import read_rows
 from memsearcher.errors import UserError
+from memsearcher.text import encodable
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +32,3 @@ def read_corpus(path: Path) -> Iterator[Passage]:
             log.warning("%s has no text. It is kept, as any others are, so that the rows do not shift.", place)
     if number < 0:
         raise UserError(f"{path} holds no passages. Give a file with an id and contents on each row.")
-
-
-def encodable(text: str) -> str:
-    """Text that was cut inside an emoji keeps half a surrogate pair, which tokenizers refuse."""
-    return text.encode(errors="replace").decode()

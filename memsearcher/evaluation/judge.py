@@ -16,6 +16,7 @@ from memsearcher.progress import Progress
 from memsearcher.samplers.openai import choose_model
 from memsearcher.samplers.remote import model_cards
 from memsearcher.service import Patience, Service, api_key
+from memsearcher.text import encodable
 
 _INSTRUCTION = (
     "You grade answers to quiz questions. The next message is a JSON object that holds a question, its accepted "
@@ -62,7 +63,7 @@ class Judge(Service):
     async def _verdict(self, row: dict[str, Any]) -> bool:
         case = {"question": row["question"], "accepted_answers": row["golden_answers"], "prediction": row["prediction"]}
         # JSON's own escape for "<" keeps a prediction from spelling one of the judge's control tokens.
-        text = json.dumps(case, ensure_ascii=False).replace("<", "\\u003c").encode(errors="replace").decode()
+        text = encodable(json.dumps(case, ensure_ascii=False).replace("<", "\\u003c"))
         messages = [{"role": "system", "content": _INSTRUCTION}, {"role": "user", "content": text}]
         body = {"model": self._model, "messages": messages, "temperature": 0}
         reply = await self.post("/chat/completions", body, lambda own: str(own["choices"][0]["message"]["content"]))

@@ -19,14 +19,12 @@ from memsearcher.evaluation.options import Options
 from memsearcher.evaluation.policy import open_policy
 from memsearcher.evaluation.runner import answer_missing
 from memsearcher.evaluation.summary import summarise
-from memsearcher.retrieval.client import SearchClient, check_retriever
+from memsearcher.retrieval.client import SEARCH_SECONDS, SearchClient, check_retriever
 from memsearcher.retrieval.embedded import embedded_retriever
 from memsearcher.retrieval.manifest import Manifest
 from memsearcher.service import Patience
 
 Outcome = tuple[dict[str, Any], ServiceError | None]  # The summary, and the last fault if questions failed.
-
-_SEARCH_SECONDS = 120
 
 
 def evaluate(options: Options) -> Outcome:
@@ -66,7 +64,7 @@ async def _evaluate(options: Options, datasets: list[Dataset], index: dict[str, 
         searcher: SearchClient | _NoSearcher = _NoSearcher()
         if index and (url := options.retriever):
             url = url if "://" in url else stack.enter_context(embedded_retriever(Path(url)))
-            patience = Patience(min(options.timeout, _SEARCH_SECONDS), options.patience.attempts)
+            patience = Patience(min(options.timeout, SEARCH_SECONDS), options.patience.attempts)
             searcher = await stack.enter_async_context(SearchClient(url, patience))
         agent = Agent(policy.chat, policy.start(), searcher)
 

@@ -7,8 +7,9 @@ from memsearcher.agent.trajectory import Passage
 from memsearcher.service import Patience, Service, api_key
 
 KEY_VARIABLE = "MEMSEARCHER_RETRIEVER_API_KEY"
+SEARCH_SECONDS = 120
 
-_PATIENCE = Patience(timeout=120)
+_PATIENCE = Patience(SEARCH_SECONDS)
 _CONNECTIONS = 64
 _ADVICE = "Check the URL, or start one with `memsearcher index serve DIR --port N`, and run the same command again."
 

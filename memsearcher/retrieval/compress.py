@@ -6,7 +6,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from memsearcher.datasets.corpus import encodable
 from memsearcher.datasets.questions import read_questions
 from memsearcher.errors import UserError
 from memsearcher.files import locked, require_space
@@ -15,6 +14,7 @@ from memsearcher.retrieval.encoder import Encoder
 from memsearcher.retrieval.manifest import Manifest
 from memsearcher.retrieval.store import OFFSETS, PassageStore
 from memsearcher.retrieval.vectors import VECTORS, FlatVectors
+from memsearcher.text import encodable
 
 log = logging.getLogger(__name__)
 

@@ -46,10 +46,10 @@ class Index:
             self.description |= {"query_precision": options.precision} if options.precision != "float32" else {}
         else:
             self._ranker = BM25Ranker(folder)
-        if self._ranker.num_rows != len(self._store):
-            raise UserError(
-                f"{folder} ranks {self._ranker.num_rows} rows but stores {len(self._store)} passages. Build it again."
-            )
+            if (num_rows := self._ranker.num_rows) != len(self._store):
+                raise UserError(
+                    f"{folder} ranks {num_rows} rows but stores {len(self._store)} passages. Build it again."
+                )
 
     def search(self, queries: Sequence[str], top_n: int) -> list[Found]:
         ranked = self._ranker.rank(queries, min(top_n, len(self._store)))
@@ -67,7 +67,6 @@ class DenseRanker:
     ) -> None:
         vectors = FlatVectors(folder / VECTORS)
         check_row_count(vectors, store, folder / PASSAGES)
-        self.num_rows = vectors.num_rows
         if options.gpus:
             self._index = load_on_gpus(vectors, options.gpus)
         else:

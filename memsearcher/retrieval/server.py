@@ -13,12 +13,12 @@ from pydantic import BaseModel, BeforeValidator, Field
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
 from memsearcher import __version__
-from memsearcher.datasets.corpus import encodable
 from memsearcher.retrieval.batcher import Batcher, Busy
 from memsearcher.retrieval.client import KEY_VARIABLE
 from memsearcher.retrieval.index import Found, Index
 from memsearcher.retrieval.metrics import Metrics
 from memsearcher.service import api_key
+from memsearcher.text import encodable
 
 # The `original` protocol may ask for this much, and Search-R1 sends a whole step's queries in one request.
 MAX_QUERY_CHARS, MAX_TOP_N, MAX_QUERIES = 32_768, 1_000, 8_192
@@ -31,16 +31,17 @@ _Queries = Annotated[list[_Query], Field(max_length=MAX_QUERIES)]
 _TopN = Annotated[int, Field(ge=1, le=MAX_TOP_N)]
 
 
-class SearchRequest(BaseModel):
+class _Options(BaseModel):
+    top_n: _TopN = 10
+    return_score: bool = False
+
+
+class SearchRequest(_Options):
     query: _Query
-    top_n: _TopN = 10
-    return_score: bool = False
 
 
-class BatchSearchRequest(BaseModel):
+class BatchSearchRequest(_Options):
     query: _Queries
-    top_n: _TopN = 10
-    return_score: bool = False
 
 
 class RetrieveRequest(BaseModel):

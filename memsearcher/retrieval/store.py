@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from memsearcher.agent.trajectory import Passage
-from memsearcher.datasets.corpus import encodable
 from memsearcher.datasets.formats.text import MAX_ROW_CHARS, is_tar, tar_files
 from memsearcher.errors import UserError
 from memsearcher.files import json_line, replacing
 from memsearcher.progress import Progress
+from memsearcher.text import encodable
 
 PASSAGES, OFFSETS = "passages.jsonl", "offsets.npy"
 

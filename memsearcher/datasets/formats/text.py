@@ -63,7 +63,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
         encoding = _encoding(file.read(4))
         file.seek(0)
         text = io.TextIOWrapper(file, encoding, errors="surrogateescape" if encoding == "utf-8-sig" else "strict")
-        yield text
+        yield text  # Named, so that it is not collected, and the file closed, before `open_bytes` is done.
 
 
 def first_characters(path: Path) -> str:
