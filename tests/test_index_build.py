@@ -12,7 +12,7 @@ from support.commands import MEMSEARCHER, free_port, run, write_jsonl
 from support.models import make_tokenizer
 from support.retrieval import tar_of, write_encoder, write_nonsense
 from support.world import PASSAGES, QUESTIONS, write_corpus
-from transformers import BertModel
+from transformers import AutoModel, AutoTokenizer, BertModel
 
 from memsearcher.datasets.corpus import read_corpus
 from memsearcher.datasets.documents import PASSAGE_CHARS
@@ -216,5 +216,14 @@ def test_a_corpus_too_large_for_bm25_is_refused_before_it_is_copied(tmp_path, cl
 
 
 def test_texts_are_batched_with_little_padding():
-    assert list(similar_lengths([50, 9, 10, 52, 9, 180], max_padding=8)) == [[1, 4, 2], [0, 3], [5]]
-    assert list(map(len, similar_lengths([128] * 300, max_padding=8))) == [129, 129, 42]
+    assert list(similar_lengths([50, 9, 10, 52, 9, 180], 8, 1000)) == [[1, 4, 2], [0, 3], [5]]
+    assert list(map(len, similar_lengths([128] * 300, 8, 16_384))) == [129, 129, 42]
+
+
+@pytest.mark.parametrize("family", ["bert", "xlm-roberta"])
+def test_a_batch_gives_each_text_the_vector_that_the_stock_model_gives_it_alone(tmp_path, family):
+    folder, texts = write_encoder(tmp_path, family=family), ["a", "the river", "b", "in the north " * 8, ""]
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModel.from_pretrained(folder).requires_grad_(False)
+    alone = [model(**tokenizer(f"query: {text}", return_tensors="pt")).last_hidden_state[0].mean(0) for text in texts]
+    expected = np.stack([own / own.norm() for own in alone])
+    np.testing.assert_allclose(Encoder(EncoderSettings(str(folder))).queries(texts), expected, atol=1e-5)

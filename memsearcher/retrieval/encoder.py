@@ -1,5 +1,6 @@
 """The E5 encoder: a prefix, mean pooling and L2 normalisation, with the lengths of the public wiki-18 index."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from memsearcher.hub import model_folder
 
 # Padding is wasted work, but each further pass costs about as much as this many tokens.
 _PASS_TOKENS = {"cpu": 64, "cuda": 4096}
-_MAX_BATCH_TOKENS = 16_384
+_MAX_BATCH_TOKENS = {"cpu": 2048, "cuda": 16_384}
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Encoder:
         from safetensors import SafetensorError
         from transformers import AutoModel, AutoTokenizer
 
+        from memsearcher.retrieval.packed_bert import PackedBert
+
         if settings.pooling != "mean":
             raise UserError(f"The index was made with {settings.pooling} pooling, and only mean pooling is known.")
         folder = model_folder(settings.model)
@@ -49,6 +52,7 @@ class Encoder:
             raise UserError(f"The weights in {folder} are damaged ({error}). Copy or download them again.") from error
         self._model = model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).requires_grad_(False)
         self.dim: int = model.config.hidden_size
+        self._packed = PackedBert(model) if (model.config.model_type, model.device.type) == ("bert", "cpu") else None
 
     def queries(self, texts: Sequence[str]) -> NDArray[np.float32]:
         return self._encode([self.settings.query_prefix + text for text in texts], self.settings.query_tokens)
@@ -59,22 +63,25 @@ class Encoder:
     def _encode(self, texts: list[str], max_tokens: int) -> NDArray[np.float32]:
         vectors = np.empty((len(texts), self.dim), dtype=np.float32)
         token_ids = self._tokenizer(texts, max_length=max_tokens, truncation=True)["input_ids"]
-        device = self._model.device
-        for rows in similar_lengths(list(map(len, token_ids)), _PASS_TOKENS[device.type]):
-            batch = self._tokenizer.pad({"input_ids": [token_ids[row] for row in rows]}, return_tensors="pt").to(device)
-            states = self._model(**batch).last_hidden_state.float() * batch["attention_mask"][..., None]
-            vectors[rows] = states.sum(dim=1).cpu().numpy()  # The mean's divisor vanishes in the normalisation.
-        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+        device = self._model.device.type
+        summed_states = self._packed.summed_states if self._packed else self._summed_states
+        max_padding = sys.maxsize if self._packed else _PASS_TOKENS[device]
+        for rows in similar_lengths(list(map(len, token_ids)), max_padding, _MAX_BATCH_TOKENS[device]):
+            vectors[rows] = summed_states([token_ids[row] for row in rows]).cpu().numpy()
+        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)  # So the mean needs no divisor.
         return vectors
 
+    def _summed_states(self, token_ids: Sequence[list[int]]) -> Any:
+        batch = self._tokenizer.pad({"input_ids": token_ids}, return_tensors="pt").to(self._model.device)
+        return (self._model(**batch).last_hidden_state.float() * batch["attention_mask"][..., None]).sum(dim=1)
 
-def similar_lengths(lengths: Sequence[int], max_padding: int) -> Iterator[list[int]]:
-    """Rows in batches, from the shortest to the longest. A batch ends when it would hold too much padding."""
+
+def similar_lengths(lengths: Sequence[int], max_padding: int, max_tokens: int) -> Iterator[list[int]]:
+    """Rows in batches, from the shortest to the longest. A batch ends when it would hold too much padding or text."""
     batch: list[int] = []
     tokens = 0
     for row in sorted(range(len(lengths)), key=lengths.__getitem__):
-        padded = len(batch) * lengths[row]
-        if padded - tokens > max_padding or padded > _MAX_BATCH_TOKENS:
+        if len(batch) * lengths[row] - tokens > max_padding or tokens > max_tokens:
             yield batch
             batch, tokens = [], 0
         batch.append(row)

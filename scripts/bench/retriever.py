@@ -20,7 +20,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median
@@ -43,7 +43,7 @@ from memsearcher.retrieval.vectors import VECTORS, FlatVectors, Matrix, flat_hea
 
 SMALL, BASE = "intfloat/e5-small-v2", "intfloat/e5-base-v2"
 CLIENTS = BATCH = 64
-QUERIES, TIMED_BATCHES, TOP_N = 1024, 4, 5
+QUERIES, TIMED_BATCHES, ROUNDS, TOP_N = 1024, 4, 4, 5
 SERVE = [sys.executable, "-m", "memsearcher", "index", "serve", "--cache-mb", "0"]
 
 Figures = dict[str, float]
@@ -87,18 +87,20 @@ def at_scale(folder: Path, num_rows: int) -> Figures:
     figures = {"compress_seconds": time.perf_counter() - started}
     figures["bytes_per_passage"] = bytes_in_memory(folder) / num_rows
     vectors = FlatVectors(folder / VECTORS)
-    figures["recall_at_scale"] = recall(index.search(queries, TOP_N), vectors.search(queries, TOP_N))
 
+    # Each timing has queries that the compact index has not met, so none finds its rows mapped already.
     batches = [queries[number * BATCH :][:BATCH] for number in range(TIMED_BATCHES)]
     flat = faiss.read_index(str(folder / VECTORS))
     figures["flat_ms"] = min(flat_ms(flat, batches, threshold) for threshold in (1, 2**30))
     del flat
     figures["compact_ms"] = median_ms(index, batches)
     figures["speedup_vs_flat"] = figures["flat_ms"] / figures["compact_ms"]
-    alone = [queries[row : row + 1] for row in range(50)]
+    alone = [queries[-row - 1][None] for row in range(50)]
     figures["latency_warm_ms"] = median_ms(index, alone)
     figures["latency_cold_ms"] = median_ms(index, alone, evicted=folder / VECTORS)
     figures["compact_cold_ms"] = median_ms(index, batches, evicted=folder / VECTORS)
+    exact = vectors.search(queries, TOP_N)
+    figures["recall_at_scale"] = recall(index.search(queries, TOP_N), exact)
 
     for file in folder.iterdir():
         evict(file)
@@ -150,13 +152,18 @@ def under_load(folder: Path, questions: list[str]) -> Figures:
         "default": [*SERVE, folder, "--port"],
         "bfloat16": [*SERVE, folder, "--precision", "bfloat16", "--port"],
     }
-    figures, found = {}, {}
-    for name, command in commands.items():
-        with server(command) as (url, _):
+    figures, found, seconds = {}, {name: {} for name in commands}, dict.fromkeys(commands, 0.0)
+    with ExitStack() as stack:
+        urls = {name: stack.enter_context(server(command))[0] for name, command in commands.items()}
+        for url in urls.values():
             asyncio.run(load(url, [f"warm-up number {number}" for number in range(2 * CLIENTS)]))
-            started = time.perf_counter()
-            found[name] = asyncio.run(load(url, questions))
-            figures[f"{name}_per_second"] = len(questions) / (time.perf_counter() - started)
+        for part in range(ROUNDS):  # They take turns, so that a slow minute of the machine meets them all.
+            for name, url in urls.items():
+                started = time.perf_counter()
+                found[name] |= asyncio.run(load(url, questions[part::ROUNDS]))
+                seconds[name] += time.perf_counter() - started
+    for name in commands:
+        figures[f"{name}_per_second"] = len(questions) / seconds[name]
         if name != "serial":
             figures[f"{name}_speedup_vs_serial"] = figures[f"{name}_per_second"] / figures["serial_per_second"]
             shared = (len(found[name][query] & found["serial"][query]) for query in questions)
@@ -215,7 +222,7 @@ def main() -> None:
         twin_queries = generate(twin, vectors.num_rows)
         compress(twin)
         figures |= hardness(real, queries, "real") | hardness(twin, twin_queries, "generated")
-        figures |= under_load(real, random.Random(0).sample(questions, min(QUERIES, len(questions))))
+        figures |= under_load(real, random.Random(0).sample(questions, len(questions)))
         for size in sorted(arguments.sizes):
             own = at_scale(Path(name, str(size)), size)
             figures |= {f"{key}_{size}": value for key, value in own.items()} | own  # Bare names are the largest's.

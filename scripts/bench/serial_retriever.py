@@ -7,11 +7,12 @@ import sys
 from pathlib import Path
 
 import faiss
+import torch
 import uvicorn
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse
+from transformers import AutoModel, AutoTokenizer
 
-from memsearcher.retrieval.encoder import Encoder
 from memsearcher.retrieval.manifest import Manifest
 from memsearcher.retrieval.server import SearchRequest
 from memsearcher.retrieval.store import PassageStore
@@ -19,13 +20,18 @@ from memsearcher.retrieval.vectors import VECTORS
 
 
 def main(folder: Path, port: int) -> None:
-    encoder, index = Encoder(Manifest.load(folder).encoder), faiss.read_index(str(folder / VECTORS))
+    settings, index = Manifest.load(folder).encoder, faiss.read_index(str(folder / VECTORS))
+    tokenizer, model = AutoTokenizer.from_pretrained(settings.model), AutoModel.from_pretrained(settings.model)
     faiss.omp_set_num_threads(1)  # Faster for one query: FAISS's idle threads would spin while torch's work.
     passages, app = [vars(passage) for passage in PassageStore(folder)], FastAPI()
 
     @app.post("/search")
     async def search(request: SearchRequest) -> JSONResponse:
-        (rows,) = index.search(encoder.queries([request.query]), request.top_n)[1]
+        text = settings.query_prefix + request.query
+        with torch.inference_mode():
+            tokens = tokenizer(text, max_length=settings.query_tokens, truncation=True, return_tensors="pt")
+            vector = torch.nn.functional.normalize(model(**tokens).last_hidden_state.mean(dim=1))
+        (rows,) = index.search(vector.numpy(), request.top_n)[1]
         return JSONResponse([passages[row] for row in rows])
 
     uvicorn.run(app, host="127.0.0.1", port=port, log_level="warning")

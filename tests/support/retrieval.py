@@ -8,7 +8,7 @@ import urllib.error
 import urllib.request
 
 import torch
-from transformers import BertConfig, BertModel
+from transformers import AutoConfig, AutoModel
 
 from support.commands import write_jsonl
 from support.models import make_tokenizer
@@ -23,13 +23,14 @@ def post(url, body, **headers):
         return error.code
 
 
-def write_encoder(folder, seed=0, width=32):
+def write_encoder(folder, seed=0, width=32, family="bert"):
     torch.manual_seed(seed)
     tokenizer = make_tokenizer()
     tokenizer.pad_token = "<|endoftext|>"
     tokenizer.save_pretrained(folder)
     shape = {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32, "initializer_range": 0.5}
-    BertModel(BertConfig(vocab_size=len(tokenizer), hidden_size=width, **shape)).save_pretrained(folder)
+    config = AutoConfig.for_model(family, vocab_size=len(tokenizer), hidden_size=width, **shape)
+    AutoModel.from_config(config).save_pretrained(folder)
     return folder
 
 

@@ -1,0 +1,62 @@
+"""BERT on a CPU, with a batch's texts laid end to end: one pass over the weights, and no padding."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+_ATTENTION = "memsearcher_packed_bert"
+_USUAL_TOKENS = 512  # A hint to oneDNN's choice of layout.
+
+
+class PackedBert:
+    def __init__(self, model: Any) -> None:
+        """Takes the model over."""
+        model.set_attn_implementation(_ATTENTION)
+        if torch.backends.mkldnn.is_available() and model.dtype == torch.float32:
+            for name, module in list(model.encoder.named_modules()):
+                if isinstance(module, torch.nn.Linear):
+                    model.encoder.set_submodule(name, _PrepackedLinear(module))
+        self._model = model
+
+    def summed_states(self, token_ids: Sequence[list[int]]) -> Tensor:
+        """[texts, dim]. It is quickest with the texts in order of length."""
+        lengths = list(map(len, token_ids))
+        joined = torch.tensor([list(itertools.chain.from_iterable(token_ids))])
+        states = self._model(
+            input_ids=joined,
+            token_type_ids=torch.zeros_like(joined),
+            position_ids=torch.cat([torch.arange(length) for length in lengths])[None],
+            runs=[(len(list(equal)), length) for length, equal in itertools.groupby(lengths)],
+        ).last_hidden_state[0]
+        return torch.stack([own.sum(dim=0) for own in states.float().split(lengths)])
+
+
+class _PrepackedLinear(torch.nn.Module):
+    """The operators that torch.compile would choose, without its need for a compiler."""
+
+    def __init__(self, linear: torch.nn.Linear) -> None:
+        super().__init__()
+        self._weight, self._bias = torch.ops.mkldnn._reorder_linear_weight(linear.weight, _USUAL_TOKENS), linear.bias
+
+    def forward(self, states: Tensor) -> Tensor:
+        output: Tensor = torch.ops.mkldnn._linear_pointwise(states, self._weight, self._bias, "none", [], "")
+        return output
+
+
+def _attend_within_texts(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, runs: list[tuple[int, int]], **options: Any
+) -> tuple[Tensor, None]:
+    """One call for each run of equally long texts. [1, heads, tokens, dim] in and [1, tokens, heads, dim] out."""
+    sizes, outputs = [count * length for count, length in runs], []
+    for run, *inputs in zip(runs, *(t[0].transpose(0, 1).split(sizes) for t in (query, key, value)), strict=True):
+        q, k, v = (tensor.unflatten(0, run).transpose(1, 2) for tensor in inputs)
+        outputs.append(scaled_dot_product_attention(q, k, v, scale=options["scaling"]).transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs)[None], None
+
+
+AttentionInterface.register(_ATTENTION, _attend_within_texts)
