@@ -2,7 +2,10 @@
 
 from setuptools import find_packages, setup
 
-CONFIGS = ["memsearcher.configs", *(f"memsearcher.configs.{group}" for group in ("agent", "protocol", "recipe"))]
+CONFIGS = [
+    "memsearcher.configs",
+    *(f"memsearcher.configs.{group}" for group in ("agent", "preset", "protocol", "recipe")),
+]
 
 setup(
     packages=[*find_packages(include=["memsearcher*"]), *CONFIGS],

@@ -4,17 +4,22 @@ defaults:
   - protocol: default
   - agent: null       # react trains the baseline that keeps its history. A paper recipe then needs protocol=default.
   - recipe: paper_3b
+  - preset: null      # fast turns on the savings that change the algorithm: see docs/performance.md.
 
 model: ???            # A Hugging Face name or folder: a dense Qwen2, Qwen3 or Llama with a chat template.
 save_path: ???        # The run folder. The same command resumes from its last checkpoint.
 seed: 0
 steps: null           # GRPO steps; null is one epoch.
-save_every: 20        # Steps between checkpoints. The last step is always saved.
+save_every: 20        # Steps between checkpoints. The last step is always saved, and so is the one before a stop.
+save_minutes: 30      # A checkpoint is also written when the last is this old.
+keep_last: null       # Keep only so many checkpoints, and the best. null keeps those of save_every, and the last two.
+validate_every: 0     # Steps between validations on data.test; 0 is never.
+allow_changes: false  # Resume even with settings or questions that change the experiment.
 device: auto          # cuda, cpu, or auto for cuda where there is a GPU.
 precision: auto       # Of the arithmetic; auto is bfloat16 on cuda and float32 on cpu. Weights are float32.
 demo: false           # Generate the demo world and an untrained tiny model in save_path/world.
 
-logger: [console, tensorboard]   # metrics.jsonl is always written.
+logger: [console, tensorboard]   # And wandb. metrics.jsonl is always written.
 project_name: memsearcher        # Events go to save_path/tensorboard/project_name/experiment_name.
 experiment_name: run
 
@@ -48,6 +53,9 @@ rollout:
   group_size: 5       # Attempts at each question.
   sampling: {temperature: 1.0, top_p: 1.0, top_k: 0}   # top_k 0 is off.
   save_every: 1       # Steps between files in save_path/rollout; 0 saves none.
+  refill_rounds: 0    # Replace a step's tied groups with groups for other questions, up to this many times.
+  overlap: false      # Sample the next step while this one is learnt, with weights one step old.
+  search_on_last_turn: true   # With false, a call on the last turn ends the attempt: no search, and no memory.
 
 reward: monotone          # Or paper. docs/method.md has both rules.
 advantage_contexts: all   # Or last: an ablation in which earlier contexts get an advantage of 0.
@@ -59,6 +67,9 @@ loss:
   kl_clamp: 10.0
   entropy_coef: 0.001
   denominator: tokens # One for a whole optimiser step: its sampled tokens, or its contexts.
+  skip_tied_groups: false   # They have no advantage, only the KL and entropy terms. They still count in the denominator.
+  old_policy: learner # Or sampler: take its log-probabilities, and save a pass.
+  importance_cap: 2.0 # With old_policy=sampler, a token's ratio weighs at most this much.
 
 learner:
   learning_rate: 1.0e-6       # AdamW, constant.
@@ -68,6 +79,8 @@ learner:
   micro_batch_tokens: 16384   # In one pass of one rank. It changes memory and speed, never the gradient.
   activation_checkpointing: true
   max_skipped_updates: 3      # Stop after this many non-finite gradients in a row.
+  lora_rank: 0                # Above 0, GRPO trains adapters of this rank on every linear layer, and nothing else.
+  lora_alpha: 32              # An adapter's output is scaled by lora_alpha / lora_rank.
 
 sft:                      # The warm start, before GRPO.
   steps: 0                # 0 starts GRPO from the model as it is.
@@ -75,3 +88,9 @@ sft:                      # The warm start, before GRPO.
   demonstrations: 1000    # At most this many, a training question each.
   batch_size: 16          # Demonstrations in a step.
   learning_rate: 1.0e-5   # The peak: it rises for a twentieth of the steps, then falls to 0.
+
+recovery:
+  max_restarts: 3     # Faults mended in one phase, and restarts of the learner from one checkpoint.
+  wait_minutes: 20    # For a retriever that is down, or a disk that is full.
+
+timeouts: {start: 30, rollout: 120, learn: 240, sync: 30, save: 60, evaluate: 480}   # Minutes, for one phase.

@@ -1,22 +1,22 @@
-"""Ray: starting a private instance or joining `RAY_ADDRESS`, and getting its actors' results and errors."""
+"""Ray: starting a private instance or joining `RAY_ADDRESS`."""
 
 import logging
 import os
 import secrets
+import signal
 import site
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 from unittest.mock import patch
 
 import ray
 from ray._private import ray_constants
-from ray.exceptions import RayActorError, RayTaskError
 
-from memsearcher.errors import ServiceError, UserError
+from memsearcher.errors import UserError
+from memsearcher.scratch import scratch_folder
 
 _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
@@ -48,30 +48,18 @@ class Cluster:
         if not self.address:
             self._cleanup.enter_context(_embedded_ray())
 
+    def require_free_gpus(self, count: int) -> None:
+        if self.address and (free := ray.available_resources().get("GPU", 0)) < count:
+            raise UserError(
+                f"The run needs {count} GPUs, and other jobs have left {free:g} free. Wait, or ask for fewer."
+            )
+
     def gpus_by_node(self) -> list[int]:
         if self.address:
             return [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
         import torch
 
         return [torch.cuda.device_count()]
-
-
-@contextmanager
-def actor_errors() -> Iterator[None]:
-    """Let an actor's `UserError` out as it was raised, without Ray's traceback in its message."""
-    try:
-        yield
-    except RayTaskError as error:
-        if isinstance(error.cause, UserError):
-            raise error.cause from None
-        raise
-    except RayActorError as error:
-        raise ServiceError(f"A worker process died. Run the same command to resume. Ray says: {error}") from error
-
-
-def gather(calls: list[Any]) -> list[Any]:
-    with actor_errors():
-        return list(ray.get(calls))
 
 
 @contextmanager
@@ -85,21 +73,33 @@ def _embedded_ray() -> Iterator[None]:
     for_actors = _QUIET | {"HOME": str(Path.home()), "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     # Ray would keep its token in the home folder, and a process remembers the first one that it reads.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    with tempfile.TemporaryDirectory(prefix="memsearcher-ray-") as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+    with scratch_folder() as home:
+        (home / "ray_bootstrap_config.yaml").write_text("{}\n")
         for_daemons = {
-            "HOME": home,
+            "HOME": str(home),
             "PYTHONUSERBASE": site.getuserbase(),
             "RAY_USAGE_STATS_ENABLED": "0",
             ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
         }
         # This process read that last variable when it imported Ray.
-        with patch.dict(os.environ, for_daemons), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        on_one_machine = patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False)
+        with patch.dict(os.environ, for_daemons), on_one_machine, _children_deaf_to_sigterm():
             ray.init(
                 "local",
                 num_cpus=0,  # Our actors reserve none, and Ray starts an idle process for each.
                 include_dashboard=False,
                 logging_level=logging.WARNING,
                 runtime_env={"env_vars": for_actors},
+                _temp_dir=str(home),
             )
         yield
+
+
+@contextmanager
+def _children_deaf_to_sigterm() -> Iterator[None]:
+    """A scheduler signals every process of a job. The workers must outlive that, to save. They end with the driver."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

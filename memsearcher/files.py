@@ -1,5 +1,6 @@
 """Writing results so that an interruption leaves nothing that looks complete, and reading them back."""
 
+import errno
 import json
 import os
 import shutil
@@ -40,6 +41,19 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def flush_to_disk(*paths: Path) -> None:
+    """Files, and folders' lists of names. A machine that loses power may otherwise keep a rename but not the data."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # Some network file systems cannot flush a folder.
+                raise
+        finally:
+            os.close(descriptor)
 
 
 def write_record(path: Path, fields: Mapping[str, Any]) -> None:

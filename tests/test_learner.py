@@ -14,6 +14,7 @@ from support.learning import (
     make_learner,
     make_sample,
     plain_gradient,
+    plain_loss_and_gradient,
     relative_error,
     uneven_groups,
     weights_of,
@@ -130,9 +131,12 @@ def two_ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     learner = make_learner(write_model(folder / "model"))
     write_model(folder / "reference", seed=1)
+    for family in ranks.FAMILIES:
+        for seed, name in enumerate(("model", "reference")):
+            write_model(folder / family / name, family, seed=seed)
     learner.update(uneven_groups(), LOSS, 1.0)
     protocol = load_protocol("default")
-    save_checkpoint(folder / "one_rank", learner.policy, learner.optimizer, folder / "model", protocol, "float32")
+    save_checkpoint(folder / "one_rank", learner, protocol)
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     variables = environment(OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME=loopback)
     commands = [[sys.executable, "-m", "support.ranks", str(rank), "2", folder] for rank in range(2)]
@@ -153,13 +157,31 @@ def test_two_ranks_give_the_one_process_gradient(two_ranks, batch, tokens):
     assert relative_error(results[batch, tokens], expected) < 1e-5
 
 
+@pytest.mark.parametrize("family", ranks.FAMILIES)
+def test_two_ranks_give_the_plain_loss_and_gradient_on_random_trees(two_ranks, family):
+    folder, results = two_ranks
+    for groups, (gradient, loss) in zip(ranks.trees(), results[family], strict=True):
+        plain_loss, plain = plain_loss_and_gradient(folder / family / "model", folder / family / "reference", groups)
+        assert relative_error(gradient, plain) < 1e-4 and loss == pytest.approx(plain_loss, rel=1e-4)
+
+
+def test_two_ranks_train_the_adapters_that_one_does(two_ranks):
+    folder, results = two_ranks
+    learner = make_learner(folder / "model", lora_rank=4, learning_rate=1e-2)
+    start = {name: weight.clone() for name, weight in learner.weights(torch.float32)}
+    for _ in range(2):
+        learner.update(uneven_groups(), LOSS, 1.0)
+    moves = [{n: own[n] - start[n] for n in start} for own in (results["lora"], dict(learner.weights(torch.float32)))]
+    assert relative_error(*moves) < 1e-3
+
+
 def test_a_checkpoint_resumes_on_another_number_of_ranks(two_ranks):
     folder, results = two_ranks
     straight, resumed = make_learner(folder / "model"), make_learner(folder / "model")
     for _ in range(2):
         straight.update(uneven_groups(), LOSS, 1.0)
     assert relative_error(results["weights"], weights_of(straight)) < 1e-5
-    load_checkpoint(folder / "two_ranks", resumed.policy, resumed.optimizer)
+    load_checkpoint(folder / "two_ranks", resumed)
     for learner in (straight, resumed):
         learner.update(uneven_groups(), LOSS, 1.0)
     assert relative_error(weights_of(resumed), weights_of(straight)) < 1e-5

@@ -13,19 +13,20 @@ from memsearcher.settings import load_protocol
 SAMPLE = make_sample(9, 1.0)
 
 
-def train_and_save(run_folder, model, steps=(1,)):
-    learner = make_learner(model, learning_rate=1e-2)
+def train_and_save(run_folder, model, steps=(1,), **changes):
+    learner = make_learner(model, learning_rate=1e-2, **changes)
     for step in steps:
         learner.update([[SAMPLE]], LOSS, 1.0)
         folder = run_folder / f"global_step_{step}"
-        save_checkpoint(folder, learner.policy, learner.optimizer, model, load_protocol("brief"), "float32")
+        save_checkpoint(folder, learner, load_protocol("brief"))
     return learner
 
 
+@pytest.mark.parametrize("lora_rank", [0, 4])
 @pytest.mark.parametrize("tied", [True, False])
-def test_the_export_is_the_trained_model_with_its_protocol(tmp_path, cli, tied):
+def test_the_export_is_the_trained_model_with_its_protocol(tmp_path, cli, tied, lora_rank):
     model = write_model(tmp_path / "model", tied=tied, rope_parameters={"rope_type": "default", "rope_theta": 1e6})
-    learner = train_and_save(tmp_path / "run", model)
+    learner = train_and_save(tmp_path / "run", model, lora_rank=lora_rank)
     cli("merge", tmp_path / "run").ok()
     export = tmp_path / "run/global_step_1"
     merged = plain_logprobs(load_model(export), SAMPLE.context)[0].tolist()

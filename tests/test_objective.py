@@ -14,7 +14,7 @@ from memsearcher.agent.parsing import format_call
 from memsearcher.datasets.questions import Question
 from memsearcher.learning.advantages import group_advantages
 from memsearcher.learning.loss import grpo_terms
-from memsearcher.learning.packing import pack_update, split_updates
+from memsearcher.learning.packing import Update, pack_update, split_updates
 from memsearcher.training.config import load_config
 from memsearcher.training.group import describe
 from memsearcher.training.grpo import every_context, score
@@ -73,7 +73,7 @@ def test_kl_and_entropy_terms():
 
 def test_updates_are_near_equal_and_hold_whole_groups():
     groups = [[make_sample(1, number)] * 5 for number in range(13)]
-    updates = split_updates(groups, contexts_per_update=30)
+    updates = [update.trained for update in split_updates(groups, contexts_per_update=30, skip_tied=False)]
     assert sorted(map(len, updates)) == [30, 35]  # Not 30, 30 and 5.
     assert not {sample.advantage for sample in updates[0]} & {sample.advantage for sample in updates[1]}
 
@@ -87,9 +87,11 @@ def test_updates_are_near_equal_and_hold_whole_groups():
 @settings(derandomize=True, database=None, deadline=None)
 def test_ranks_get_equally_many_packs_that_hold_every_token_once(counts, max_tokens, ranks, denominator):
     samples = [make_sample(count, number) for number, count in enumerate(counts)]
-    by_rank = [pack_update(samples, denominator, max_tokens, r, ranks, torch.device("cpu")) for r in range(ranks)]
+    by_rank = [
+        pack_update(Update(samples), denominator, max_tokens, r, ranks, torch.device("cpu")) for r in range(ranks)
+    ]
     packs = [pack for own in by_rank for pack in own]
     assert len({len(own) for own in by_rank}) == 1
-    assert all(len(pack.token_ids) <= max_tokens or len(pack.lengths) == 1 for pack in packs)
+    assert all(len(pack.tree.token_ids) <= max_tokens or len(pack.tree.paths) == 1 for pack in packs)
     assert torch.cat([pack.advantages for pack in packs]).long().bincount().tolist() == counts
     assert sum(pack.weights.sum() for pack in packs) == pytest.approx(1, abs=1e-5)

@@ -8,7 +8,7 @@ from memsearcher.agent.trajectory import Passage
 from memsearcher.datasets import demo_world
 from memsearcher.datasets.corpus import read_corpus
 from memsearcher.datasets.questions import Question, read_questions
-from memsearcher.training.batches import batch_at
+from memsearcher.training.batches import batch_from
 from memsearcher.training.demonstrations import demonstrate
 from memsearcher.training.teachers import demo_teacher, evidence_teacher
 
@@ -58,5 +58,5 @@ def test_the_evidence_teacher_follows_the_articles_and_drops_what_it_cannot_supp
 
 
 def test_each_epoch_holds_every_question_once_in_a_new_order():
-    seen = [item for step in range(1, 11) for item in batch_at(range(20), 4, step, seed=0)]
+    seen = [item for step in range(1, 11) for item in batch_from(range(20), (4 - 1) * step, step, seed=0)]
     assert sorted(seen[:20]) == sorted(seen[20:]) == list(range(20)) and seen[:20] != seen[20:]

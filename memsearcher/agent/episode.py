@@ -12,9 +12,16 @@ from memsearcher.agent.trajectory import Context, Passage, Reply, Search, StopRe
 
 class Episode:
     def __init__(
-        self, chat: Chat, sampler: Sampler, searcher: Searcher, question: str, sampling: Sampling, seed: str
+        self,
+        chat: Chat,
+        sampler: Sampler,
+        searcher: Searcher,
+        question: str,
+        sampling: Sampling,
+        seed: str,
+        search_on_last_turn: bool,
     ) -> None:
-        self.protocol, self.question = chat.protocol, question
+        self.protocol, self.question, self.search_on_last_turn = chat.protocol, question, search_on_last_turn
         self._chat, self._sampler, self._searcher = chat, sampler, searcher
         self._sampling, self._rng = sampling, random.Random(seed)
         self._turns: list[Turn] = []

@@ -13,12 +13,14 @@ from memsearcher.agent.trajectory import StopReason, Trajectory
 async def memsearcher(episode: Episode) -> Trajectory:
     """Each turn is a fresh context. Only the memory reaches the next one."""
     protocol, memory = episode.protocol, ""
-    for _ in range(protocol.max_turns):
+    for turn in range(1, protocol.max_turns + 1):
         episode.begin_turn()
         action = await episode.ask(memory=memory)
         calls = blocks(action.text, "tool_call") if episode.accepts(action) else []
         if not calls:
             return episode.answer(action)
+        if turn == protocol.max_turns and not episode.search_on_last_turn:
+            break
 
         await episode.call_tools(calls)
         update = await episode.show_results()
@@ -40,10 +42,11 @@ class Agent:
     chat: Chat
     sampler: Sampler
     searcher: Searcher
+    search_on_last_turn: bool = True  # As the authors do, though no turn is left to read the memory that it leads to.
 
     async def run(self, question: str, sampling: Sampling = GREEDY, seed: str = "") -> Trajectory:
         """One attempt at a question. Any number may run at once; none waits for another's turn."""
-        episode = Episode(self.chat, self.sampler, self.searcher, question, sampling, seed)
+        episode = Episode(self.chat, self.sampler, self.searcher, question, sampling, seed, self.search_on_last_turn)
         try:
             return await _STRATEGIES[self.chat.protocol.agent](episode)
         except ContextOverflow:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from memsearcher.cli.tables import comparison_table, evaluation_table
+from memsearcher.cli.tables import comparison_table, evaluation_table, printable
 from memsearcher.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,27 @@ def sft(arguments: Namespace) -> None:
         from memsearcher.training.run import train_warm_start
 
         print(f"The warm-started model is in {train_warm_start(config)}")
+
+
+def replay(arguments: Namespace) -> None:
+    if config := _config(arguments):
+        from memsearcher.training.replay import replay
+
+        print(f"The trained model is in {replay(arguments.source, config)}")
+
+
+def doctor(arguments: Namespace) -> None:
+    from memsearcher.training.config import load_config
+    from memsearcher.training.doctor import examine
+
+    findings, figures = examine(load_config(arguments.overrides), arguments.gpu_gb)
+    if arguments.json:
+        print(json.dumps({f"{name}_ok": ok for name, (ok, _) in findings.items()} | figures))
+    else:
+        for name, (ok, text) in findings.items():
+            print(printable(f"{'ok' if ok else 'PROBLEM':8}{name:12}{text}"))
+    if problems := [name for name, (ok, _) in findings.items() if not ok]:
+        raise UserError(f"The run would fail on: {', '.join(problems)}.")
 
 
 def merge(arguments: Namespace) -> None:

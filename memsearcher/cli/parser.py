@@ -27,10 +27,19 @@ def _add_training(subcommands: Any) -> None:
     for name, run, summary in (
         ("train", commands.train, "run or resume a recipe: warm start, GRPO, merge and evaluation"),
         ("sft", commands.sft, "run a recipe's warm start alone"),
+        ("replay", commands.replay, "train on a run's saved rollouts, with no engine and no retriever"),
     ):
         add = _command(subcommands, name, summary, run, extra="train").add_argument
+        if name == "replay":
+            add("source", type=Path, metavar="RUN", help="the run whose rollouts are read")
         add("overrides", nargs="*", metavar="key=value", help="such as recipe=demo seed=1")
         add("--show", action="store_true", help="print the resolved settings and stop")
+
+    summary = "check a recipe's environment, files, retriever, memory and disk before a long run"
+    add = _command(subcommands, "doctor", summary, commands.doctor, extra="train").add_argument
+    add("overrides", nargs="*", metavar="key=value", help="as for train")
+    add("--gpu-gb", type=_amount(1), help="plan for cards of this size, instead of this machine's")
+    add("--json", action="store_true", help="print one JSON object")
 
     summary = "turn sharded checkpoints, ours or the authors', into Hugging Face models"
     add = _command(subcommands, "merge", summary, commands.merge, extra="local").add_argument

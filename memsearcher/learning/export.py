@@ -2,7 +2,6 @@
 
 import json
 import logging
-import pickle
 import shutil
 import tempfile
 import warnings
@@ -15,8 +14,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from memsearcher.agent.protocol import PROTOCOL_FILE
 from memsearcher.errors import UserError
-from memsearcher.files import read_record
-from memsearcher.learning.checkpoints import ACTOR, MANIFEST, MODEL_FILES, copy_model_files, damaged, load_shards
+from memsearcher.files import flush_to_disk, read_record
+from memsearcher.learning import checkpoints
+from memsearcher.learning.checkpoints import ACTOR, MANIFEST, MODEL_FILES, copy_model_files
+from memsearcher.learning.lora import plain_weights
 from memsearcher.learning.settings import Precision
 from memsearcher.original import checkpoint as original
 
@@ -56,6 +57,7 @@ def merge(folder: Path, precision: Precision | None = None, config_folder: Path 
         # config.json goes first and comes back last, so a half-written export never loads.
         for stale in [folder / "config.json", *folder.glob("model*.safetensors*")]:
             stale.unlink(missing_ok=True)
+        flush_to_disk(*scratch.iterdir())
         for file in sorted(scratch.iterdir(), key=lambda file: file.name == "config.json"):
             shutil.copymode(scratch / "config.json", file)  # safetensors makes its files readable by the owner only.
             file.replace(folder / file.name)
@@ -63,19 +65,18 @@ def merge(folder: Path, precision: Precision | None = None, config_folder: Path 
 
 
 def _read_weights(actor: Path, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    try:
-        stored = dcp.FileSystemReader(actor).read_metadata().state_dict_metadata
-    except (OSError, EOFError, pickle.UnpicklingError) as error:
-        raise damaged(actor, error) from error
+    if damage := checkpoints.find_damage(actor):
+        raise checkpoints.damaged(actor, damage)
+    stored = dcp.FileSystemReader(actor).read_metadata().state_dict_metadata
     weights = {
-        name.removeprefix("model."): torch.empty(entry.size, dtype=dtype)
+        name.removeprefix("model."): torch.empty(entry.size, dtype=torch.float32 if "lora_" in name else dtype)
         for name, entry in stored.items()
         if name.startswith("model.") and isinstance(entry, dcp.TensorStorageMetadata)
     }
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        load_shards({"model": weights}, actor, no_dist=True)
-    return weights
+        checkpoints.load_shards({"model": weights}, actor, no_dist=True)
+    return dict(plain_weights(weights, read_record(actor / MANIFEST).get("lora_scaling", 0.0), dtype))
 
 
 def _fitted(weights: dict[str, torch.Tensor], source: Path) -> dict[str, torch.Tensor]:

@@ -24,6 +24,9 @@ def grpo_terms(
     ceiling = -advantages * settings.dual_clip
     dual_clipped = (advantages < 0) & (clipped > ceiling)
     policy_loss = torch.where(dual_clipped, ceiling, clipped)
+    if settings.old_policy == "sampler":
+        # The ratio is now also the importance weight from another engine or older weights, so it is truncated.
+        policy_loss = policy_loss * (settings.importance_cap / ratio.detach()).clamp(max=1)
 
     to_reference = (reference_logprobs - logprobs).clamp(max=_MAX_LOG_RATIO)
     kl = (to_reference.exp() - to_reference - 1).clamp(max=settings.kl_clamp)  # The k3 estimator.

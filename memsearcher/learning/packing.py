@@ -1,5 +1,6 @@
-"""From groups of contexts to optimiser steps, and from a step to each rank's packs, which hold no padding."""
+"""From groups of contexts to optimiser steps, and from a step to each rank's packs, which are prefix trees."""
 
+import bisect
 import heapq
 import itertools
 import math
@@ -11,6 +12,10 @@ from torch import Tensor
 
 from memsearcher.agent.trajectory import Context
 from memsearcher.learning.settings import Denominator
+from memsearcher.learning.tree import PrefixTree, shared_lengths
+
+_PAIRS_PER_TOKEN = 16_384  # In a 3B model, this many pairs of query and key cost as much as a token's matrices.
+_KEYS_PER_TOKEN = 8  # Each segment copies its keys, so even a context that shares all takes this part of its length.
 
 
 @dataclass(frozen=True)
@@ -20,79 +25,108 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Pack:
-    """Contexts laid end to end. T is the number of tokens, and L the number that carry a loss."""
+class Update:
+    """One optimiser step."""
 
-    token_ids: Tensor  # [T]
-    position_ids: Tensor  # [T], from 0 in each context
-    lengths: list[int]
-    loss_positions: Tensor  # [L], where each sampled token stands
+    trained: Sequence[Sample]
+    skipped: Sequence[Sample] = ()  # Of tied groups. They are not computed, but count in the denominator.
+
+
+@dataclass(frozen=True)
+class Pack:
+    """One pass of one rank. L is the number of sampled tokens."""
+
+    tree: PrefixTree
+    places: Tensor  # [L], the token of the tree from which each is predicted
+    targets: Tensor  # [L]
     advantages: Tensor  # [L]
     sampler_logprobs: Tensor  # [L]
-    weights: Tensor  # [L], which sum to 1 over all the packs of all the ranks in an optimiser step
+    weights: Tensor  # [L], which sum to 1 over all the packs of all the ranks in a step that skips nothing
 
 
-def split_updates(groups: Sequence[Sequence[Sample]], contexts_per_update: int) -> list[list[Sample]]:
+def split_updates(groups: Sequence[Sequence[Sample]], contexts_per_update: int, skip_tied: bool) -> list[Update]:
     """Near-equal optimiser steps of whole groups, so that no small remainder gets a full-weight update."""
-    sizes = [len(group) for group in groups]
-    num_updates = min(max(round(sum(sizes) / contexts_per_update), 1), len(groups))
-    return [[sample for index in share for sample in groups[index]] for share in _balance(sizes, num_updates)]
+    num_updates = min(max(round(sum(map(len, groups)) / contexts_per_update), 1), len(groups))
+    skipped = [skip_tied and not any(sample.advantage for sample in group) for group in groups]
+    shares: list[tuple[list[Sample], list[Sample]]] = [([], []) for _ in range(num_updates)]
+    loads = [(0, share) for share in range(num_updates)]
+    # The largest first, each to the lightest step. Skipped groups come last, so that the others are spread evenly.
+    for skip, group in sorted(zip(skipped, groups, strict=True), key=lambda pair: (pair[0], -len(pair[1]))):
+        load, share = loads[0]
+        shares[share][skip].extend(group)
+        heapq.heapreplace(loads, (load + len(group), share))
+    return [Update(*share) for share in shares if share[0]]
 
 
 def pack_update(
-    samples: Sequence[Sample],
-    denominator: Denominator,
-    max_tokens: int,
-    rank: int,
-    num_ranks: int,
-    device: torch.device,
+    update: Update, denominator: Denominator, max_tokens: int, rank: int, num_ranks: int, device: torch.device
 ) -> list[Pack]:
     """This rank's part of one optimiser step. A context longer than `max_tokens` gets a pack to itself.
 
     The weights hold the step's one denominator, so neither packing nor rank count can change the gradient.
     Every rank gets the same number of packs, some of them empty if need be, because each pass is a collective.
     """
-    samples = [sample for sample in samples if sample.context.logprobs]
-    counts = [len(sample.context.logprobs) for sample in samples]
+    counts = [count for sample in (*update.trained, *update.skipped) if (count := len(sample.context.logprobs))]
     total = sum(counts)
-    weights = [1 / total if denominator == "tokens" else 1 / (count * len(samples)) for count in counts]
-
-    sizes = [min(len(sample.context.token_ids), max_tokens) for sample in samples]
-    for packs_per_rank in itertools.count(max(math.ceil(sum(sizes) / (max_tokens * num_ranks)), 1)):
-        shares = _balance(sizes, packs_per_rank * num_ranks)
-        if all(sum(sizes[index] for index in share) <= max_tokens for share in shares):
-            break
-    return [pack([samples[i] for i in own], [weights[i] for i in own], device) for own in shares[rank::num_ranks]]
+    samples = sorted((own for own in update.trained if own.context.logprobs), key=lambda own: _inputs(own.context))
+    weights = [1 / (total if denominator == "tokens" else len(own.context.logprobs) * len(counts)) for own in samples]
+    cuts = _cut([_inputs(sample.context) for sample in samples], max_tokens, num_ranks)
+    return [pack(samples[own], weights[own], device) for own in cuts[rank::num_ranks]]
 
 
 def pack(samples: Sequence[Sample], weights: Sequence[float], device: torch.device) -> Pack:
-    """`weights` has one for each sample, which each of its sampled tokens gets."""
-    contexts = [sample.context for sample in samples] or [Context([0], [False], [])]
-    counts = torch.tensor([len(sample.context.logprobs) for sample in samples], dtype=torch.long)
+    """Sorted samples share the most. `weights` has one for each sample, which each of its sampled tokens gets."""
+    contexts = [sample.context for sample in samples]
+    inputs = list(map(_inputs, contexts)) or [[0]]
+    tree = PrefixTree(inputs, shared_lengths(inputs), device)
+    counts = torch.tensor([len(context.logprobs) for context in contexts], dtype=torch.long)
 
-    def joined(lists: list[Sequence[float]], dtype: torch.dtype) -> Tensor:
-        return torch.tensor(list(itertools.chain.from_iterable(lists)), dtype=dtype, device=device)
+    def at_sampled(rows: Sequence[list[int]]) -> Tensor:
+        picked = (itertools.compress(row, own.loss_mask[1:]) for row, own in zip(rows, contexts, strict=False))
+        return torch.tensor(list(itertools.chain.from_iterable(picked)), dtype=torch.long, device=device)
 
     def by_token(values: Sequence[float]) -> Tensor:
         return torch.tensor(values, dtype=torch.float32).repeat_interleave(counts).to(device)
 
     return Pack(
-        token_ids=joined([context.token_ids for context in contexts], torch.long),
-        position_ids=joined([range(len(context.token_ids)) for context in contexts], torch.long),
-        lengths=[len(context.token_ids) for context in contexts],
-        loss_positions=joined([context.loss_mask for context in contexts], torch.bool).nonzero().flatten(),
+        tree=tree,
+        places=at_sampled(tree.paths),
+        targets=at_sampled([context.token_ids[1:] for context in contexts]),
         advantages=by_token([sample.advantage for sample in samples]),
-        sampler_logprobs=joined([context.logprobs for context in contexts], torch.float32),
+        sampler_logprobs=torch.tensor([value for own in contexts for value in own.logprobs], device=device),
         weights=by_token(weights),
     )
 
 
-def _balance(sizes: Sequence[int], num_shares: int) -> list[list[int]]:
-    """Deal the indices into shares of near-equal total size: the largest first, each to the lightest share."""
-    shares: list[list[int]] = [[] for _ in range(num_shares)]
-    loads = [(0, share) for share in range(num_shares)]
-    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
-        load, share = loads[0]
-        shares[share].append(index)
-        heapq.heapreplace(loads, (load + sizes[index], share))
-    return shares
+def _inputs(context: Context) -> list[int]:
+    """The tokens before the last sampled one. Nothing is predicted from the rest."""
+    return context.token_ids[: -1 - context.loss_mask[::-1].index(True)]
+
+
+def _cut(ordered: Sequence[list[int]], max_tokens: int, num_ranks: int) -> list[slice]:
+    """The fewest packs that fit and that the ranks can share equally, with the dearest as cheap as can be.
+
+    The ranks wait for each other at every pass, so it is the packs, and not only their sums, that must cost alike.
+    """
+    lengths, shared = list(map(len, ordered)), shared_lengths(ordered)
+
+    def size_and_cost(length: int, taken: int) -> tuple[int, int]:
+        size = max(length - taken, length // _KEYS_PER_TOKEN)
+        return size, size + (length**2 - taken**2) // (2 * _PAIRS_PER_TOKEN)
+
+    def starts(max_cost: int) -> list[int]:
+        found: list[int] = []
+        pack_size = pack_cost = 0
+        for row, (length, taken) in enumerate(zip(lengths, shared, strict=True)):
+            size, cost = size_and_cost(length, taken)
+            pack_size, pack_cost = pack_size + size, pack_cost + cost
+            if not found or pack_size > max_tokens or pack_cost > max_cost:
+                found.append(row)
+                pack_size, pack_cost = size_and_cost(length, 0)
+        return found
+
+    whole = sum(size_and_cost(length, 0)[1] for length in lengths)
+    num_packs = max(math.ceil(len(starts(whole)) / num_ranks), 1) * num_ranks
+    bounds = starts(bisect.bisect_left(range(whole), True, key=lambda cost: len(starts(cost)) <= num_packs))
+    bounds += [len(ordered)] * (num_packs + 1 - len(bounds))
+    return [slice(*pair) for pair in itertools.pairwise(bounds)]

@@ -18,12 +18,16 @@ class LossSettings:
     kl_clamp: float
     entropy_coef: float
     denominator: Denominator
+    skip_tied_groups: bool = False
+    old_policy: Literal["learner", "sampler"] = "learner"
+    importance_cap: float = 2.0
 
     def __post_init__(self) -> None:
         require(0 < self.clip < 1, "clip must be between 0 and 1")
         require(self.dual_clip > 1, "dual_clip must be above 1")
         require(self.kl_coef >= 0 and self.entropy_coef >= 0, "kl_coef and entropy_coef must be 0 or more")
         require(self.kl_clamp > 0, "kl_clamp must be above 0")
+        require(self.importance_cap >= 1, "importance_cap must be 1 or more")
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,15 @@ class LearnerSettings:
     micro_batch_tokens: int
     activation_checkpointing: bool
     max_skipped_updates: int
+    lora_rank: int = 0
+    lora_alpha: int = 32
 
     def __post_init__(self) -> None:
-        for name in ("learning_rate", "weight_decay"):
+        for name in ("learning_rate", "weight_decay", "lora_rank"):
             require(getattr(self, name) >= 0, f"{name} must be 0 or more")
-        for name in ("max_grad_norm", "contexts_per_update", "micro_batch_tokens", "max_skipped_updates"):
+        for name in ("max_grad_norm", "contexts_per_update", "micro_batch_tokens", "max_skipped_updates", "lora_alpha"):
             require(getattr(self, name) > 0, f"{name} must be above 0")
+
+    @property
+    def lora_scaling(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_rank else 0.0

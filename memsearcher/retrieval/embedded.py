@@ -1,7 +1,7 @@
-"""A search server on loopback, in a child process that cannot outlive its parent."""
+"""A search server on loopback, in a child process that cannot outlive its parent, and is started again if it dies."""
 
+import logging
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -13,21 +13,67 @@ from pathlib import Path
 from memsearcher.errors import ServiceError, UserError
 from memsearcher.retrieval.manifest import Manifest
 
+log = logging.getLogger(__name__)
+
+_READY = "ready"
+_MAX_RESTARTS = 10
+
 
 @contextmanager
 def embedded_retriever(folder: Path) -> Iterator[str]:
     """Serve an index folder on a free port while the block runs, and give its URL."""
     Manifest.load(folder)
-    command = [sys.executable, "-m", __name__, str(folder)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
+    # This process holds the port, so during a restart requests only wait.
+    with socket.create_server(("127.0.0.1", 0), backlog=2048) as listener:
+        server = _Server(folder, listener)
         try:
-            assert child.stdout is not None
-            report = child.stdout.readline().strip()
-            if not report.startswith("http://"):
-                raise ServiceError(report or f"The retriever for {folder} stopped while starting. Its log is above.")
-            yield report
+            server.start()
+            threading.Thread(target=server.keep_alive, daemon=True).start()
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
         finally:
+            server.stop()
+
+
+class _Server:
+    def __init__(self, folder: Path, listener: socket.socket) -> None:
+        self._folder, self._listener = folder, listener
+        self._stopped, self._lock = False, threading.Lock()
+
+    def start(self) -> None:
+        with self._lock:
+            if self._stopped:
+                return
+            command = [sys.executable, "-m", __name__, str(self._folder), str(port := self._listener.fileno())]
+            self._child = child = subprocess.Popen(  # In a session of its own: signals are the parent's to handle.
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=[port], start_new_session=True
+            )
+        assert child.stdout is not None
+        with child.stdout as reports:
+            report = reports.readline().decode(errors="replace").strip()
+        if report != _READY:
+            raise ServiceError(report or f"The retriever for {self._folder} stopped while starting. Its log is above.")
+
+    def keep_alive(self) -> None:
+        try:
+            for _ in range(_MAX_RESTARTS):
+                self._child.wait()
+                if self._stopped:
+                    return
+                log.warning("The embedded retriever died. Starting it again.")
+                self.start()
+            self._child.wait()
+        except ServiceError as error:
+            if not self._stopped:
+                log.warning("%s", error)
+        self._listener.close()  # Requests now fail at once.
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+        if child := getattr(self, "_child", None):
             child.kill()
+            child.wait()
+            child.stdin.close()
 
 
 def _exit_with_parent() -> None:
@@ -35,10 +81,9 @@ def _exit_with_parent() -> None:
     os._exit(0)
 
 
-def _main(folder: Path) -> None:
-    """Tells the parent one line: the URL, or why there is none."""
+def _main(folder: Path, listener: socket.socket) -> None:
+    """Tells the parent one line: that it is ready, or why not."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     report = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     from memsearcher.retrieval.index import Index
@@ -49,10 +94,9 @@ def _main(folder: Path) -> None:
     except (UserError, OSError) as error:
         print(error, file=report, flush=True)
         return
-    listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
-    print(f"http://127.0.0.1:{listener.getsockname()[1]}", file=report, flush=True)
+    print(_READY, file=report, flush=True)
     serve(index, listener)
 
 
 if __name__ == "__main__":
-    _main(Path(sys.argv[1]))
+    _main(Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])))

@@ -52,7 +52,8 @@ def _on_workers(settings: EncoderSettings, count: int, stack: ExitStack) -> Enco
     """The cluster's GPUs are shared out among the workers, or else this machine's cores."""
     import ray
 
-    from memsearcher.cluster import Cluster, gather
+    from memsearcher.actors import gather
+    from memsearcher.cluster import Cluster
 
     cluster = stack.enter_context(Cluster())
     gpus = sum(cluster.gpus_by_node())

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from memsearcher.agent.interfaces import Completion, Request, Sampling
-from memsearcher.errors import ServiceError
+from memsearcher.errors import EngineError
 from memsearcher.samplers.local import EngineSettings
 
 _BATCH_TOKENS = 32_768  # Bounds the KV cache: rows times the longest that any can grow.
@@ -45,7 +45,7 @@ class TransformersSampler:
                 if name in missing:
                     missing.pop(name).copy_(weight)
         if missing:
-            raise ServiceError(f"{folder} lacks the weight {next(iter(missing))}. It must hold the whole model.")
+            raise EngineError(f"{folder} lacks the weight {next(iter(missing))}. It must hold the whole model.")
 
     def close(self) -> None:
         self._waiting.clear()
@@ -93,7 +93,7 @@ class TransformersSampler:
         except Exception as error:
             for _, future in batch:
                 if not future.done():
-                    future.set_exception(ServiceError(f"The transformers sampler failed: {error!r}"))
+                    future.set_exception(EngineError(f"The transformers sampler failed: {error!r}"))
 
 
 @torch.inference_mode()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from memsearcher.agent.interfaces import Completion, Request
-from memsearcher.errors import ServiceError
+from memsearcher.errors import EngineError
 from memsearcher.samplers.local import EngineSettings
 
 
@@ -41,12 +41,10 @@ class VLLMSampler:
         try:
             results = [r async for r in self.engine.generate(prompt, parameters, str(next(self._request_ids)))]
         except Exception as error:
-            raise ServiceError(f"vLLM failed: {error!r}. Its own log, above, has the cause.") from error
+            raise EngineError(f"vLLM failed: {error!r}. Its own log, above, has the cause.") from error
         output = results[-1].outputs[0]
         if output.finish_reason not in ("stop", "length"):
-            raise ServiceError(
-                f"vLLM gave up on a request ({output.finish_reason}). Its own log, above, has the cause."
-            )
+            raise EngineError(f"vLLM gave up on a request ({output.finish_reason}). Its own log, above, has the cause.")
         logprobs = [entry[token].logprob for token, entry in zip(output.token_ids, output.logprobs, strict=True)]
         return Completion(list(output.token_ids), logprobs)
 
@@ -57,7 +55,7 @@ class VLLMSampler:
     async def forget_prefixes(self) -> None:
         """Cached prefixes were computed with the old weights, and an update does not drop them."""
         if not await self.engine.reset_prefix_cache():
-            raise ServiceError("vLLM kept its prefix cache after a weight update, because requests were running.")
+            raise EngineError("vLLM kept its prefix cache after a weight update, because requests were running.")
 
     def close(self) -> None:
         self.engine.shutdown()

@@ -1,17 +1,43 @@
-"""The order of the training data. It follows from the seed and the step, so a resumed run needs no stored position."""
+"""The order of the training data. It follows from the seed, so a checkpoint needs only a position in it."""
 
 import functools
+import hashlib
+import json
 import random
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from memsearcher.datasets.questions import Question
 
 T = TypeVar("T")
 
 
-def batch_at(items: Sequence[T], size: int, step: int, seed: int) -> list[T]:
-    """The batch of `step`, counted from 1. Each epoch is a new shuffle, and a batch may span two."""
-    places = (divmod(position, len(items)) for position in range((step - 1) * size, step * size))
+def batch_from(items: Sequence[T], position: int, size: int, seed: int) -> list[T]:
+    """Each epoch is a new shuffle, and a batch may span two."""
+    places = (divmod(own, len(items)) for own in range(position, position + size))
     return [items[_shuffled(len(items), seed, epoch)[index]] for epoch, index in places]
+
+
+class Batches:
+    """GRPO's questions by step, counted from 1, going on from what a checkpoint after `done` steps has `stored`."""
+
+    def __init__(
+        self, questions: Sequence[Question], size: int, seed: int, done: int, stored: Mapping[str, Any]
+    ) -> None:
+        self._questions, self._size, self._seed = questions, size, seed
+        self._offset = stored.get("data_position", done * size) - done * size  # Not 0 if the size was changed.
+        texts = json.dumps([(question.text, question.golden_answers) for question in questions])
+        self.sha256 = hashlib.sha256(texts.encode()).hexdigest()
+
+    def at(self, step: int) -> list[Question]:
+        return batch_from(self._questions, self._offset + (step - 1) * self._size, self._size, self._seed)
+
+    def spare(self, count: int, label: str) -> list[Question]:
+        """Drawn apart from the order, which so stays the same however many a step needs."""
+        return random.Random(f"spare/{self._seed}/{label}").choices(self._questions, k=count)
+
+    def progress(self, step: int) -> dict[str, Any]:
+        return {"data_position": self._offset + step * self._size, "data_sha256": self.sha256}
 
 
 @functools.lru_cache(maxsize=2)

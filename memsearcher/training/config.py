@@ -6,7 +6,16 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+)
 
 from memsearcher.agent.interfaces import Sampling
 from memsearcher.agent.protocol import Protocol
@@ -76,6 +85,9 @@ class RolloutSettings:
     group_size: Annotated[int, Field(ge=2)]
     sampling: Sampling
     save_every: NonNegativeInt
+    refill_rounds: NonNegativeInt
+    overlap: bool
+    search_on_last_turn: bool
 
     def __post_init__(self) -> None:
         require(self.sampling.temperature > 0, "sampling.temperature must be above 0, or all attempts are the same")
@@ -91,16 +103,36 @@ class SFTSettings:
 
 
 @dataclass(frozen=True)
+class RecoverySettings:
+    max_restarts: NonNegativeInt
+    wait_minutes: NonNegativeFloat
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    start: PositiveFloat
+    rollout: PositiveFloat
+    learn: PositiveFloat
+    sync: PositiveFloat
+    save: PositiveFloat
+    evaluate: PositiveFloat
+
+
+@dataclass(frozen=True)
 class Config:
     model: Text
     save_path: FullPath
     seed: NonNegativeInt
     steps: PositiveInt | None
     save_every: PositiveInt
+    save_minutes: PositiveFloat
+    keep_last: PositiveInt | None
+    validate_every: NonNegativeInt
+    allow_changes: bool
     device: Literal["auto", "cpu", "cuda"]
     precision: Literal["auto", "float32", "bfloat16"]
     demo: bool
-    logger: Annotated[list[Literal["console", "tensorboard"]], BeforeValidator(_as_list)]
+    logger: Annotated[list[Literal["console", "tensorboard", "wandb"]], BeforeValidator(_as_list)]
     project_name: Text
     experiment_name: Text
     data: DataSettings
@@ -113,10 +145,15 @@ class Config:
     loss: LossSettings
     learner: LearnerSettings
     sft: SFTSettings
+    recovery: RecoverySettings
+    timeouts: Timeouts
     protocol: Protocol
 
     def __post_init__(self) -> None:
         require(self.protocol.agent in ("memsearcher", "react"), "agent must be memsearcher or react for training")
+        require(self.data.test or not self.validate_every, "validate_every needs held-out questions in data.test")
+        by_sampler = self.loss.old_policy == "sampler"
+        require(by_sampler or not self.rollout.overlap, "rollout.overlap needs loss.old_policy=sampler")
 
 
 def load_config(overrides: Sequence[str]) -> Config:

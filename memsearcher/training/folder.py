@@ -1,7 +1,7 @@
 """The run folder: one writer at a time, and never two experiments mixed in it."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,51 +9,97 @@ from typing import Any
 import yaml
 
 from memsearcher.errors import UserError
-from memsearcher.files import locked, write_text
-from memsearcher.learning.checkpoints import saved_steps
-from memsearcher.settings import flatten
+from memsearcher.evaluation.row_log import read_log
+from memsearcher.files import FORMAT_VERSION, flush_to_disk, json_line, locked, write_text
+from memsearcher.learning.checkpoints import PARTIAL, saved_steps
+from memsearcher.settings import CONFIGS, flatten
 from memsearcher.training.config import Config, config_yaml
 
-CONFIG, METRICS, SUMMARY = "config.yaml", "metrics.jsonl", "summary.json"
+CONFIG, METRICS, VALIDATION, SUMMARY = "config.yaml", "metrics.jsonl", "validation.jsonl", "summary.json"
 WORLD, INDEX, WARM_START, ROLLOUTS, EVALUATION = "world", "index", "sft", "rollout", "eval"
+WEIGHTS_IN_TRANSIT = ".weights"
 
 # Prefixes of keys. These say how a run is carried out or reported, not what it learns.
 _FREE_ON_RESUME = (
-    *("steps", "save_", "device", "logger", "project_name", "experiment_name", "cluster.", "sampler."),
+    *("steps", "save_", "keep_last", "validate_every", "allow_changes", "recovery.", "timeouts."),
+    *("device", "logger", "project_name", "experiment_name", "cluster.", "sampler."),
     *("data.dir", "data.test", "retriever.url", "retriever.index", "rollout.save_every"),
     *("learner.micro_batch_tokens", "learner.activation_checkpointing", "learner.max_skipped_updates"),
 )
+_NEVER_FREE = ("learner.lora_", "sft.", "demo", "replay_of")  # The checkpoints would not fit, or their reference.
 _SHAPE_WARM_START = ("model", "seed", "demo", "data.train", "protocol.", "sft.")
 _SHAPE_INDEX = ("seed", "demo", "retriever.corpus", "retriever.encoder", "retriever.vectors")
 
 
 @contextmanager
-def claim_folder(config: Config) -> Iterator[None]:
-    """Lock `save_path`, refuse settings that contradict its checkpoints, and store the settings in it."""
+def claim_folder(config: Config, replay_of: Path | None = None) -> Iterator[None]:
+    """Lock `save_path`, refuse settings that contradict its checkpoints, store them, and clear a killed run's files."""
     run = config.save_path
     with locked(run, f"Another run is writing to {run}. Wait for it, or set another save_path."):
-        resolved = config_yaml(config)
+        resolved = config_yaml(config) + (yaml.safe_dump({"replay_of": str(replay_of)}) if replay_of else "")
         _check_contents(run, yaml.safe_load(resolved))
         write_text(run / CONFIG, resolved)
+        flush_to_disk(run / CONFIG)
+        unfinished = [
+            f"{stage}global_step_*/{name}" for stage in ("", f"{WARM_START}/") for name in (PARTIAL, ".merge-*")
+        ]
+        for pattern in (WEIGHTS_IN_TRANSIT, *unfinished):
+            for folder in run.glob(pattern):
+                shutil.rmtree(folder, ignore_errors=True)
         yield
 
 
+class StepLog:
+    """A JSON Lines file with a line a step. Opening it drops the lines after step `done`."""
+
+    def __init__(self, path: Path, done: int) -> None:
+        self._path = path
+        self.kept = [line for line in read_log(path) if line["step"] <= done]
+        if path.exists():
+            write_text(path, "".join(map(json_line, self.kept)))
+            flush_to_disk(path)
+
+    def append(self, step: int, values: Mapping[str, Any]) -> None:
+        """It is on the disk before the step's checkpoint is."""
+        self._path.parent.mkdir(exist_ok=True)
+        with self._path.open("a") as file:
+            file.write(json_line({"step": step, "format_version": FORMAT_VERSION, **values}))
+        flush_to_disk(self._path)
+
+
+def rollout_files(run: Path) -> dict[int, Path]:
+    """By step, in order."""
+    numbers = ((file.stem.removeprefix("step_"), file) for file in (run / ROLLOUTS).glob("step_*.jsonl"))
+    return dict(sorted((int(number), file) for number, file in numbers if number.isdecimal()))
+
+
 def _check_contents(run: Path, settings: dict[str, Any]) -> None:
-    stored = yaml.safe_load((run / CONFIG).read_bytes()) if (run / CONFIG).is_file() else None
+    try:
+        stored = yaml.safe_load((run / CONFIG).read_bytes())
+    except (FileNotFoundError, yaml.YAMLError):
+        stored = None
     if not isinstance(stored, dict) or "format_version" not in stored:
-        ours = (CONFIG, METRICS, SUMMARY, WORLD, INDEX, WARM_START, ROLLOUTS, EVALUATION)
+        ours = (CONFIG, METRICS, VALIDATION, SUMMARY, WORLD, INDEX, WARM_START, ROLLOUTS, EVALUATION)
         if saved_steps(run) or any((run / name).exists() for name in ours):
             raise UserError(f"{run} holds files that a run would overwrite, and is not a run. Set another save_path.")
         return
-    before, now = _comparable(stored), _comparable(settings)
+    if (version := stored["format_version"]) != FORMAT_VERSION:
+        raise UserError(f"{run} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
+    # A run from before a setting existed had that setting's default.
+    defaults = {key: str(value) for key, value in flatten(yaml.safe_load((CONFIGS / "train.yaml").read_bytes()))}
+    before, now = defaults | _comparable(stored), _comparable(settings)
     changed = [key for key in now if key in before and before[key] != now[key]]
     if saved_steps(run):
         conflicts = [key for key in changed if not key.startswith(_FREE_ON_RESUME)]
     else:
         conflicts = [key for key in changed if key.startswith(_SHAPE_WARM_START) and saved_steps(run / WARM_START)]
-    if conflicts:
-        told = ", ".join(f"{key}={before[key]:.60}" for key in conflicts[:5])
-        raise UserError(f"{run} has checkpoints made with {told}. Use those settings to resume, or another save_path.")
+    fixed = [key for key in conflicts if key.startswith(_NEVER_FREE)]
+    if fixed or (conflicts and not settings["allow_changes"]):
+        told = ", ".join(f"{key}={before[key]:.60}" for key in (fixed or conflicts)[:5])
+        anyway = "" if fixed else " To go on with the new ones, set allow_changes=true."
+        raise UserError(
+            f"{run} has checkpoints made with {told}. Use those settings to resume, or another save_path.{anyway}"
+        )
     if any(key.startswith(_SHAPE_INDEX) for key in changed):
         shutil.rmtree(run / INDEX, ignore_errors=True)
 
@@ -61,4 +107,4 @@ def _check_contents(run: Path, settings: dict[str, Any]) -> None:
 def _comparable(settings: dict[str, Any]) -> dict[str, str]:
     """Paths inside the run folder are made relative to it, so that it can be moved."""
     values = {key: str(value).replace(f"{settings['save_path']}/", "") for key, value in flatten(settings)}
-    return values | ({"model": "the demo's"} if settings["demo"] else {})
+    return {"replay_of": "None"} | values | ({"model": "the demo's"} if settings["demo"] else {})

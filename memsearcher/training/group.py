@@ -2,11 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from memsearcher.agent.trajectory import StopReason, Trajectory
 from memsearcher.datasets.questions import Question
+from memsearcher.datasets.rows import read_rows
+from memsearcher.errors import UserError
 from memsearcher.scoring.metrics import score_answer
 from memsearcher.scoring.reward import Reward
 
@@ -23,6 +28,10 @@ class Group:
     question: Question
     attempts: list[Attempt]
 
+    @property
+    def tied(self) -> bool:
+        return not any(attempt.advantage for attempt in self.attempts)
+
     def rows(self) -> Iterator[dict[str, Any]]:
         """As saved in `rollout/`."""
         for attempt in self.attempts:
@@ -35,6 +44,21 @@ class Group:
                 "advantage": attempt.advantage,
                 **asdict(attempt.trajectory),
             }
+
+
+def read_attempts(path: Path) -> list[tuple[Question, list[Trajectory]]]:
+    """Each group's question and trajectories, from the rows of a file in `rollout/`."""
+    groups: dict[int, tuple[Question, list[Trajectory]]] = {}
+    trajectory = TypeAdapter(Trajectory)
+    for place, row in read_rows(path, ("question",)):
+        try:
+            question = Question(row["id"], row["question"], tuple(row["golden_answers"]))
+            groups.setdefault(row["group"], (question, []))[1].append(trajectory.validate_python(row))
+        except (LookupError, TypeError, ValueError):
+            raise UserError(f"{place} is not a rollout as training saves it. Restore the file, or move it.") from None
+    if not groups:
+        raise UserError(f"{path} holds no rollouts. Restore the file, or move it.")
+    return list(groups.values())
 
 
 def describe(groups: Sequence[Group]) -> dict[str, float]:
@@ -50,7 +74,7 @@ def describe(groups: Sequence[Group]) -> dict[str, float]:
         "em": fmean(score["em"] for score in scores),
         "f1": fmean(score["f1"] for score in scores),
         "format_failures": fmean(not attempt.reward.well_formed for attempt in attempts),
-        "tied_groups": fmean(not any(attempt.advantage for attempt in group.attempts) for group in groups),
+        "tied_groups": fmean(group.tied for group in groups),
         "abs_advantage": fmean(abs(attempt.advantage) for attempt in attempts),
         "turns": len(turns) / len(attempts),
         "bad_calls": _mean(search.error is not None for turn in turns for search in turn.searches),

@@ -1,45 +1,57 @@
-"""Multi-context GRPO. Ray, sharding and weight transfer are behind the verbs."""
+"""Multi-context GRPO. Ray, sharding, weight transfer and recovery from faults are behind the verbs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 from memsearcher.agent.trajectory import Trajectory
 from memsearcher.datasets.questions import Question
 from memsearcher.learning.advantages import group_advantages
-from memsearcher.learning.checkpoints import step_folder
 from memsearcher.learning.packing import Sample
 from memsearcher.scoring.reward import reward
-from memsearcher.training.batches import batch_at
+from memsearcher.training.batches import Batches
 from memsearcher.training.config import Config
-from memsearcher.training.group import Attempt, Group
-from memsearcher.training.learners import Learners
+from memsearcher.training.crew import Crew
+from memsearcher.training.group import Attempt, Group, describe
+from memsearcher.training.keeper import Keeper
 from memsearcher.training.recorder import Recorder
-from memsearcher.training.rollouts import Rollouts
-from memsearcher.training.weight_sync import WeightSync
+from memsearcher.training.rollouts import Batch
+from memsearcher.training.stopping import uninterrupted
 
 
 def run_grpo(
     config: Config,
     steps: range,
-    questions: Sequence[Question],
-    rollouts: Rollouts,
-    learners: Learners,
-    sync: WeightSync,
+    batches: Batches,
+    crew: Crew,
+    keeper: Keeper,
     recorder: Recorder,
+    validate: Callable[[int], None],
 ) -> None:
+    def scored(batch: Batch) -> list[Group]:
+        return [score(*own, config) for own in zip(batch.questions, crew.collect(batch), strict=True)]
+
+    ahead = None
     for step in steps:
-        batch = batch_at(questions, config.rollout.questions, step, config.seed)
         with recorder.phase("rollout"):
-            attempts = rollouts.roll_out(batch, step)
-            groups = [score(question, own, config) for question, own in zip(batch, attempts, strict=True)]
-        with recorder.phase("learn"):
-            sync.release()
-            report = learners.update([every_context(group, config) for group in groups])
-        with recorder.phase("sync"):
-            sync.send()
-        recorder.record(step, groups, report)
-        if step % config.save_every == 0 or step == steps[-1]:
+            batch = ahead or crew.begin(batches.at(step), f"{step}")
+            groups = drawn = scored(batch)
+            for label in (f"{step}/refill{number}" for number in range(config.rollout.refill_rounds)):
+                untied = [group for group in groups if not group.tied]
+                groups = untied + scored(crew.begin(batches.spare(len(groups) - len(untied), label), label))
+        ahead = crew.begin(batches.at(step + 1), f"{step + 1}") if crew.overlaps and step < steps[-1] else None
+
+        with uninterrupted():
+            with recorder.phase("learn"):
+                report = crew.learn(step, [every_context(group, config) for group in groups])
+            recorder.record(step, groups, describe(drawn) | report | {"staleness": step - 1 - batch.weights_step})
             with recorder.phase("save"):
-                learners.save(step_folder(config.save_path, step))
+                keeper.finish(step)
+
+        if ahead:  # Weights never change under a running attempt.
+            with recorder.phase("rollout"):
+                crew.collect(ahead)
+        with recorder.phase("sync"):
+            crew.sync()
+        validate(step)
 
 
 def score(question: Question, trajectories: list[Trajectory], config: Config) -> Group:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from memsearcher.errors import UserError
 from memsearcher.learning.settings import Device, Precision
@@ -19,10 +19,14 @@ class Hardware:
     device: Device
     precision: Precision
     engine: Engine
+    overlap: bool = False
 
 
-def choose_hardware(config: Config, gpus_by_node: list[int]) -> Hardware:
-    """Refuse at once what Ray would wait for for ever."""
+def choose_hardware(config: Config, gpus_by_node: list[int], samples: bool = True) -> Hardware:
+    """Refuse at once what Ray would wait for for ever. A run that `samples` nothing needs no engine."""
+    if not samples:
+        idle = replace(config.sampler, engine="transformers", tensor_parallel=1, gpus=0)
+        config = replace(config, sampler=idle, rollout=replace(config.rollout, overlap=False))
     cluster, sampler = config.cluster, config.sampler
     if config.device == "cuda" and not any(gpus_by_node):
         raise UserError(
@@ -44,8 +48,17 @@ def choose_hardware(config: Config, gpus_by_node: list[int]) -> Hardware:
         raise UserError(f"sampler.gpus is {sampler.gpus}, but the run is on the CPU. Set sampler.gpus=0.")
     if (device, sampler.engine, engine) == ("cuda", "auto", "transformers"):
         log.warning("vLLM is not installed, so rollouts will be slow. Run `pip install -r requirements-gpu.txt`.")
+    overlap = config.rollout.overlap and (device == "cpu" or sampler.gpus > 0)
+    if config.rollout.overlap and not overlap:
+        log.warning(
+            "Rollouts will not overlap learning, because they share its GPUs. Set sampler.gpus to give them some."
+        )
+    return Hardware(device, settled_precision(config, device), engine, overlap)
+
+
+def settled_precision(config: Config, device: Device) -> Precision:
     automatic: Precision = "bfloat16" if device == "cuda" else "float32"
-    return Hardware(device, automatic if config.precision == "auto" else config.precision, engine)
+    return automatic if config.precision == "auto" else config.precision
 
 
 def _check_gpus(config: Config, gpus_by_node: list[int]) -> None:
@@ -64,7 +77,9 @@ def _check_gpus(config: Config, gpus_by_node: list[int]) -> None:
 
 
 def thread_limit(config: Config, hardware: Hardware, processes: int) -> dict[str, str]:
-    """Ray would give each actor one thread. Sampling and learning take turns, so each side may use every core."""
+    """Ray would give each actor one thread. Where sampling and learning take turns, each may use every core."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = config.cluster.threads or (max(cores // processes, 1) if hardware.device == "cpu" else 1)
+    threads = config.cluster.threads or (
+        max(cores // (processes * (1 + hardware.overlap)), 1) if hardware.device == "cpu" else 1
+    )
     return {"OMP_NUM_THREADS": str(threads)}

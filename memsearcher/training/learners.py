@@ -1,26 +1,38 @@
 """The FSDP2 ranks as Ray actors, and the driver's handle on all of them."""
 
+import logging
 import socket
-import tempfile
+from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import ray
 import torch.distributed as dist
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from memsearcher.cluster import gather
-from memsearcher.errors import UserError
-from memsearcher.learning.checkpoints import load_checkpoint, save_checkpoint
+from memsearcher.actors import gather, time_limit
+from memsearcher.agent.protocol import Protocol
+from memsearcher.errors import EngineError, UserError, WriteError
+from memsearcher.learning.checkpoints import load_checkpoint, save_checkpoint, saved_steps
 from memsearcher.learning.packing import Sample
-from memsearcher.training.config import Config
+from memsearcher.scratch import scratch_folder
+from memsearcher.training.config import Config, config_yaml
 from memsearcher.training.hardware import Hardware, thread_limit
-from memsearcher.training.prepare import Setup
 
-_PLACEMENT_SECONDS = 60
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_PLACEMENT_SECONDS = 30
+
+
+class LearnerDied(UserError):
+    """The other ranks cannot go on without it."""
 
 
 @dataclass(frozen=True)
@@ -40,14 +52,22 @@ class Rank:
             port = probe.getsockname()[1]
         return Location(ray.get_runtime_context().get_node_id(), address, list(map(str, ray.get_gpu_ids())), port)
 
-    def start(self, rank: int, meeting: str, model: Path, config: Config, hardware: Hardware, reference: bool) -> None:
+    def start(self, rank: int, meeting: Path | Location, model: Path, config: Config, hardware: Hardware) -> None:
         from memsearcher.learning.learner import Learner
 
+        store: Any
+        if isinstance(meeting, Path):
+            store = dist.FileStore(str(meeting), config.cluster.ranks)
+        else:  # With a socket of ours, because torch's own would listen on every interface.
+            place = (meeting.address, meeting.free_port)
+            listener = None if rank else socket.create_server(place).detach()
+            store = dist.TCPStore(*place, config.cluster.ranks, rank == 0, master_listen_fd=listener)
         backend = "cpu:gloo,cuda:nccl" if hardware.device == "cuda" else "gloo"
-        dist.init_process_group(backend, init_method=meeting, rank=rank, world_size=config.cluster.ranks)
-        self.learner = Learner(model, config.learner, hardware.device, hardware.precision, reference)
+        patience = timedelta(minutes=max(vars(config.timeouts).values()))  # The driver's limits, which name the phase.
+        dist.init_process_group(backend, store=store, rank=rank, world_size=config.cluster.ranks, timeout=patience)
+        with_reference = config.loss.kl_coef > 0
+        self.learner = Learner(model, config.learner, hardware.device, hardware.precision, with_reference, config.seed)
         self.sender: Any = None  # vLLM's side of a weight transfer, once `weight_sync` has set one up.
-        self._model, self._protocol, self._precision = model, config.protocol, hardware.precision
 
     def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
         return getattr(self.learner, method)(*arguments)
@@ -55,73 +75,110 @@ class Rank:
     def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(self, *arguments)
 
-    def save(self, folder: Path) -> None:
-        learner = self.learner
-        save_checkpoint(folder, learner.policy, learner.optimizer, self._model, self._protocol, self._precision)
+    def save(self, folder: Path, *contents: Any) -> None:
+        save_checkpoint(folder, self.learner, *contents)
 
     def load(self, folder: Path) -> None:
-        load_checkpoint(folder, self.learner.policy, self.learner.optimizer)
+        load_checkpoint(folder, self.learner)
 
 
 class Learners:
-    def __init__(self, config: Config, setup: Setup, model: Path, with_reference: bool) -> None:
-        config, hardware = replace(config, protocol=setup.chat.protocol), setup.hardware
-        self._config = config
+    def __init__(
+        self, config: Config, hardware: Hardware, protocol: Protocol, model: Path, warm_start: bool = False
+    ) -> None:
+        """A warm start trains every weight, and needs no reference model."""
+        self._config, self._protocol = config, protocol
+        self.step: int | None = 0  # The step whose weights the ranks hold, or None if they are no step's.
+        if warm_start:
+            config = replace(config, loss=replace(config.loss, kl_coef=0), learner=replace(config.learner, lora_rank=0))
         cluster, gpus = config.cluster, int(hardware.device == "cuda")
         # A bundle cannot be empty, so on a CPU it holds a token amount of memory.
         bundle: dict[str, float] = {"GPU": cluster.ranks_per_node} if gpus else {"memory": 1}
-        self._placement = placement_group([bundle] * cluster.nodes, strategy="STRICT_SPREAD")
-        if not self._placement.wait(_PLACEMENT_SECONDS):
-            raise UserError("Other jobs hold the Ray cluster's GPUs. Wait for them, or lower cluster.ranks_per_node.")
-        environment = {"env_vars": thread_limit(config, hardware, cluster.ranks_per_node)}
-        self._ranks: list[Any] = [
-            ray.remote(Rank)
-            .options(
-                num_cpus=0,
-                num_gpus=gpus,
-                runtime_env=environment,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, rank // cluster.ranks_per_node),
-            )
-            .remote()
-            for rank in range(cluster.ranks)
-        ]
-        first = self.locate()[0]
-        # torch's TCP store listens on every interface, so the ranks of one node meet in a file instead.
-        self._scratch = tempfile.TemporaryDirectory(prefix="memsearcher-ranks-")
-        local = cluster.nodes == 1 and first.node_id == ray.get_runtime_context().get_node_id()
-        meeting = f"file://{self._scratch.name}/store" if local else f"tcp://{first.address}:{first.free_port}"
-        arguments = (meeting, model, config, hardware, with_reference)
-        gather([actor.start.remote(rank, *arguments) for rank, actor in enumerate(self._ranks)])
+        with ExitStack() as stack, time_limit("start", config.timeouts.start):
+            scratch = stack.enter_context(scratch_folder())
+            placement = placement_group([bundle] * cluster.nodes, strategy="STRICT_SPREAD")
+            stack.callback(remove_placement_group, placement)
+            if not placement.wait(_PLACEMENT_SECONDS):
+                raise UserError("The Ray cluster has lost a node, or other jobs took its GPUs. See `ray status`.")
+            environment = {"env_vars": thread_limit(config, hardware, cluster.ranks_per_node)}
+            self._ranks: list[Any] = []
+            for rank in range(cluster.ranks):
+                place = PlacementGroupSchedulingStrategy(placement, rank // cluster.ranks_per_node)
+                options: Any = {"num_gpus": gpus, "runtime_env": environment, "scheduling_strategy": place}
+                self._ranks.append(ray.remote(Rank).options(num_cpus=0, **options).remote())
+                stack.callback(ray.kill, self._ranks[-1])
+            first = self.locate()[0]
+            local = cluster.nodes == 1 and first.node_id == ray.get_runtime_context().get_node_id()
+            arguments = (scratch / "store" if local else first, model, config, hardware)
+            self._gather([actor.start.remote(rank, *arguments) for rank, actor in enumerate(self._ranks)])
+            self._closing = stack.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for actor in self._ranks:
-            ray.kill(actor)
-        remove_placement_group(self._placement)
-        self._scratch.cleanup()
+        self._closing.close()
 
-    def update(self, groups: Sequence[Sequence[Sample]]) -> dict[str, float]:
-        return dict(self.call("update", groups, self._config.loss, self._config.rollout.sampling.temperature))
+    def update(self, step: int, groups: Sequence[Sequence[Sample]]) -> dict[str, float]:
+        return self._learn(step, "update", groups, self._config.loss, self._config.rollout.sampling.temperature)
 
-    def imitate(self, samples: Sequence[Sample], learning_rate: float) -> dict[str, float]:
-        return dict(self.call("imitate", samples, learning_rate))
+    def imitate(self, step: int, samples: Sequence[Sample], learning_rate: float) -> dict[str, float]:
+        return self._learn(step, "imitate", samples, learning_rate)
 
-    def save(self, folder: Path) -> None:
-        gather([actor.save.remote(folder) for actor in self._ranks])
+    def rehearse(self, context_tokens: int) -> None:
+        with time_limit("learn", self._config.timeouts.learn):
+            self.call("rehearse", context_tokens)
 
-    def load(self, folder: Path) -> None:
-        gather([actor.load.remote(folder) for actor in self._ranks])
+    def save(self, folder: Path, progress: dict[str, Any]) -> None:
+        contents = (self._protocol, progress, config_yaml(self._config))
+        with time_limit("save", self._config.timeouts.save):
+            self._gather([actor.save.remote(folder, *contents) for actor in self._ranks])
+
+    def load(self, folder: Path, step: int) -> None:
+        self.step = None
+        with time_limit("start", self._config.timeouts.start):
+            self._gather([actor.load.remote(folder) for actor in self._ranks])
+        self.step = step
 
     def locate(self) -> list[Location]:
-        return gather([actor.locate.remote() for actor in self._ranks])
+        return self._gather([actor.locate.remote() for actor in self._ranks])
 
     def call(self, method: str, *arguments: Any) -> Any:
         """A method of `Learner`, on every rank. They all give the same result."""
         shared = ray.put(arguments)
-        return gather([actor.call.remote(method, shared) for actor in self._ranks])[0]
+        return self._gather([actor.call.remote(method, shared) for actor in self._ranks])[0]
 
     def apply(self, function: Callable[..., None], *arguments: Any) -> None:
         """Run `function(rank, *arguments)` in every actor."""
-        gather([actor.apply.remote(function, *arguments) for actor in self._ranks])
+        self._gather([actor.apply.remote(function, *arguments) for actor in self._ranks])
+
+    def _learn(self, step: int, method: str, *arguments: Any) -> dict[str, float]:
+        self.step = None
+        with time_limit("learn", self._config.timeouts.learn):
+            report: dict[str, float] = self.call(method, *arguments)
+        self.step = step
+        return report
+
+    def _gather(self, calls: list[Any]) -> list[Any]:
+        try:
+            return gather(calls)
+        except WriteError:  # All ranks raise it together, so they can go on.
+            raise
+        except Exception as error:
+            self.step = None
+            if isinstance(error, EngineError):
+                raise LearnerDied(str(error)) from error
+            raise
+
+
+def restarting(config: Config, run: Path, attempt: Callable[[], T]) -> T:
+    """`attempt` goes on from the last checkpoint in `run`. It is made again when a rank dies."""
+    deaths: Counter[int] = Counter()
+    while True:
+        try:
+            return attempt()
+        except LearnerDied:
+            deaths[step := max(saved_steps(run), default=0)] += 1
+            if deaths[step] > config.recovery.max_restarts:
+                raise
+            log.warning("A learner rank died. Starting again after step %d.", step)

@@ -1,10 +1,12 @@
 """Everything that a run needs before it trains. The quick checks come first, and no weights load before they pass."""
 
+import importlib.util
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from memsearcher.agent.chat import Chat
 from memsearcher.cluster import Cluster
@@ -20,6 +22,7 @@ from memsearcher.samplers.tokenizer import load_chat
 from memsearcher.training.config import Config
 from memsearcher.training.folder import INDEX, WORLD, claim_folder
 from memsearcher.training.hardware import Hardware, choose_hardware
+from memsearcher.training.stopping import interruptible
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +35,7 @@ class Setup:
     questions: list[Question]
     held_out: list[Dataset]
     retriever_url: str
+    index: dict[str, Any]  # As the retriever describes it.
 
 
 @contextmanager
@@ -41,14 +45,17 @@ def prepare(config: Config) -> Iterator[Setup]:
         cluster = stack.enter_context(Cluster())
         gpus_by_node = cluster.gpus_by_node()
         hardware = choose_hardware(config, gpus_by_node)
+        if hardware.device == "cuda":
+            cluster.require_free_gpus(config.cluster.ranks + config.sampler.gpus)
+        check_packages(config)
         stack.enter_context(claim_folder(config))
         if config.demo:
             from memsearcher.training.demo import write_demo
 
             write_demo(config.save_path / WORLD, config.protocol, config.seed)
 
-        questions, held_out = _read_data(config)
-        _check_retriever(config, num_nodes=len(gpus_by_node))
+        questions, held_out = read_data(config)
+        check_retriever_settings(config, num_nodes=len(gpus_by_node))
         protocol = with_imported_texts(config.protocol)
         model = model_folder(config.model)
         chat = load_chat(model, protocol)
@@ -57,15 +64,22 @@ def prepare(config: Config) -> Iterator[Setup]:
 
         url = config.retriever.url or stack.enter_context(embedded_retriever(_index_folder(config)))
         cluster.start()
+        stack.enter_context(interruptible())  # After Ray, which sets a handler of its own.
         log.info(
             "%d training questions; %d rank(s) on %s in %s; sampling with %s; searching %s; writing to %s",
             *(len(questions), config.cluster.ranks, hardware.device, hardware.precision, hardware.engine),
             *(url, config.save_path),
         )
-        yield Setup(hardware, model, chat, questions, held_out, url)
+        yield Setup(hardware, model, chat, questions, held_out, url, check_retriever(url))
 
 
-def _read_data(config: Config) -> tuple[list[Question], list[Dataset]]:
+def check_packages(config: Config) -> None:
+    for package, needed in (("peft", config.learner.lora_rank), ("wandb", "wandb" in config.logger)):
+        if needed and not importlib.util.find_spec(package):
+            raise UserError(f"These settings need {package}. Run `pip install {package}`.")
+
+
+def read_data(config: Config) -> tuple[list[Question], list[Dataset]]:
     _must_exist(config.data.train, "data.train (TRAIN_FILES), or run data/prepare_train_data.py for the paper's")
     _must_exist(config.data.test, "data.test (TEST_FILES) to held-out question files, or to []")
     questions = []
@@ -76,10 +90,13 @@ def _read_data(config: Config) -> tuple[list[Question], list[Dataset]]:
                 f"{file} has {len(unanswered)} questions without answers, the first {unanswered[0].text!r:.80}. "
                 "Training needs golden_answers for each: add them, or drop those rows."
             )
-    return questions, open_datasets(config.data.test, config.data.test_limit)
+    held_out = open_datasets(config.data.test, config.data.test_limit)
+    if config.validate_every and not any(question.golden_answers for dataset in held_out for question in dataset):
+        raise UserError("No question in data.test has an answer. Add golden_answers, or set validate_every=0.")
+    return questions, held_out
 
 
-def _check_retriever(config: Config, num_nodes: int) -> None:
+def check_retriever_settings(config: Config, num_nodes: int) -> None:
     settings = config.retriever
     if settings.url:
         check_retriever(settings.url)

@@ -1,17 +1,21 @@
-"""What a run reports as it goes: the console, `metrics.jsonl`, TensorBoard and saved rollouts."""
+"""What a run reports as it goes: the console, `metrics.jsonl`, the other loggers and saved rollouts."""
 
+import logging
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Self
-
-from tensorboard.summary import Writer
 
 from memsearcher.files import FORMAT_VERSION, json_line, write_text
 from memsearcher.progress import Progress
+from memsearcher.training import health
 from memsearcher.training.config import Config
-from memsearcher.training.folder import METRICS, ROLLOUTS
-from memsearcher.training.group import Group, describe
+from memsearcher.training.folder import METRICS, ROLLOUTS, VALIDATION, StepLog, rollout_files
+from memsearcher.training.group import Group
+from memsearcher.training.loggers import LOGGERS
+
+log = logging.getLogger(__name__)
 
 _PHASES = ("rollout", "learn", "sync", "save")
 _ON_CONSOLE = ("reward", "em", "turns", "format_failures", "tied_groups", "kl")
@@ -20,25 +24,26 @@ _ON_CONSOLE = ("reward", "em", "turns", "format_failures", "tied_groups", "kl")
 class Recorder:
     def __init__(self, config: Config, steps: range) -> None:
         """Drops the lines and rollouts of steps after the last checkpoint, because those steps are done again."""
-        self._config = config
-        self._metrics = config.save_path / METRICS
-        lines = self._metrics.read_text().splitlines(keepends=True) if self._metrics.exists() else []
-        write_text(self._metrics, "".join(lines[: steps.start - 1]))
-        for file in (config.save_path / ROLLOUTS).glob("step_*.jsonl"):
-            number = file.stem.removeprefix("step_")
-            if number.isdigit() and int(number) >= steps.start:
+        self._config, run = config, config.save_path
+        self._metrics, self._validation = (StepLog(run / name, steps.start - 1) for name in (METRICS, VALIDATION))
+        for step, file in rollout_files(run).items():
+            if step >= steps.start:
                 file.unlink()
-        self._progress = Progress("GRPO", steps.stop - 1, done=steps.start - 1) if "console" in config.logger else None
-        events = config.save_path / "tensorboard" / config.project_name / config.experiment_name
-        self._board = Writer(str(events)) if "tensorboard" in config.logger else None
+        self.validated = {line["step"]: line["em"] for line in self._validation.kept}
+        self._first, self._last = self._metrics.kept[: health.WINDOW], deque(self._metrics.kept, health.WINDOW)
+        self._warned: dict[str, str] = {}
         self._seconds = dict.fromkeys(_PHASES, 0.0)
+        self._progress = Progress("GRPO", steps.stop - 1, done=steps.start - 1) if "console" in config.logger else None
+        self._closing = ExitStack()
+        self._loggers = [
+            self._closing.enter_context(LOGGERS[name](config)) for name in LOGGERS if name in config.logger
+        ]
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._board:
-            self._board.close()
+        self._closing.close()
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -47,19 +52,31 @@ class Recorder:
         yield
         self._seconds[name] += time.monotonic() - started
 
-    def record(self, step: int, groups: Sequence[Group], report: dict[str, float]) -> None:
-        metrics = describe(groups) | report | {f"time_{name}": seconds for name, seconds in self._seconds.items()}
+    def record(self, step: int, groups: Sequence[Group], metrics: dict[str, float]) -> None:
+        metrics = metrics | {f"time_{name}": seconds for name, seconds in self._seconds.items()}
         self._seconds = dict.fromkeys(_PHASES, 0.0)
-        stamp = {"step": step, "format_version": FORMAT_VERSION}
-        with self._metrics.open("a") as file:
-            file.write(json_line(stamp | {"reward": None, "loss": None} | metrics))  # No loss if all was skipped.
-
-        every = self._config.rollout.save_every
+        self._metrics.append(step, {"reward": None, "loss": None} | metrics)  # No loss if all was skipped.
+        every, stamp = self._config.rollout.save_every, {"step": step, "format_version": FORMAT_VERSION}
         if every and (step == 1 or step % every == 0):
             rows = (stamp | {"group": index} | row for index, group in enumerate(groups) for row in group.rows())
             write_text(self._config.save_path / ROLLOUTS / f"step_{step}.jsonl", "".join(map(json_line, rows)))
-        if self._board:
-            for name, value in metrics.items():
-                self._board.add_scalar(name, value, step)
+        for logger in self._loggers:
+            logger(step, metrics)
         if self._progress:
             self._progress.advance(note="  ".join(f"{n} {metrics[n]:.3f}" for n in _ON_CONSOLE if n in metrics))
+        self._watch(step, metrics)
+
+    def record_validation(self, step: int, scores: dict[str, float]) -> None:
+        self._validation.append(step, scores)
+        self.validated[step] = scores["em"]
+        for logger in self._loggers:
+            logger(step, {f"validation_{name}": value for name, value in scores.items()})
+
+    def _watch(self, step: int, metrics: dict[str, float]) -> None:
+        """Each warning is given when its sign appears, not at every step while it lasts."""
+        self._first = [*self._first, metrics][: health.WINDOW]
+        self._last.append(metrics)
+        found = health.warnings(self._first, self._last)
+        for kind in found.keys() - self._warned.keys():
+            log.warning("Warning at step %d: %s", step, found[kind])
+        self._warned = found

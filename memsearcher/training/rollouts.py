@@ -3,39 +3,66 @@
 import asyncio
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from memsearcher.actors import actor_errors, as_completed, gather
 from memsearcher.agent.interfaces import GREEDY, Sampling
 from memsearcher.agent.loop import Agent
 from memsearcher.agent.protocol import Protocol
 from memsearcher.agent.trajectory import Trajectory
-from memsearcher.cluster import actor_errors, gather
 from memsearcher.datasets.questions import Question
+from memsearcher.errors import ServiceError
 from memsearcher.retrieval.client import SearchClient
 from memsearcher.samplers.local import EngineSettings, open_sampler
 from memsearcher.samplers.tokenizer import load_chat
 from memsearcher.training.config import Config
 from memsearcher.training.hardware import Hardware, thread_limit
 from memsearcher.training.learners import Location
+from memsearcher.training.lockstep import Lockstep
 from memsearcher.training.prepare import Setup
 
 _MAX_RUNNING_CALLS = 10_000
 
 
+@dataclass
+class Batch:
+    """Questions that are being rolled out. An attempt's seed is the run's, the label, its row and its number."""
+
+    questions: Sequence[Question]
+    label: str
+    weights_step: int  # Of the oldest weights that sampled any of it.
+    groups: dict[int, list[Trajectory]] = field(default_factory=dict)  # By row.
+    running: dict[Any, list[int]] = field(default_factory=dict)  # From each call to its rows.
+
+
 class RolloutWorker:
     """The actor."""
 
-    async def start(self, settings: EngineSettings, protocol: Protocol, retriever_url: str) -> None:
+    async def start(self, settings: EngineSettings, protocol: Protocol, url: str, search_on_last_turn: bool) -> None:
         self._sampler: Any = open_sampler(settings)
-        self._agent = Agent(load_chat(settings.model, protocol), self._sampler, SearchClient(retriever_url))
+        self._agent = Agent(load_chat(settings.model, protocol), self._sampler, SearchClient(url), search_on_last_turn)
 
-    async def run(self, question: str, sampling: Sampling, seeds: list[str]) -> list[Trajectory]:
-        """A group stays on one worker, whose prefix cache then holds its question."""
-        return await asyncio.gather(*(self._agent.run(question, sampling, seed) for seed in seeds))
+    async def run(self, attempts: list[tuple[str, str]], sampling: Sampling, in_lockstep: bool) -> list[Trajectory]:
+        """Each attempt is a question and a seed. If one fails, the others are cancelled."""
+        lockstep = Lockstep(self._sampler, len(attempts))
+        agent = replace(self._agent, sampler=lockstep) if in_lockstep else self._agent
+
+        async def attempt(question: str, seed: str) -> Trajectory:
+            trajectory = await agent.run(question, sampling, seed)
+            lockstep.leave()
+            return trajectory
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(attempt(*own)) for own in attempts]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return [task.result() for task in tasks]
 
     async def call(self, method: str, *arguments: Any) -> None:
         await getattr(self._sampler, method)(*arguments)
@@ -68,27 +95,48 @@ class Rollouts:
             for place in place_workers(config, hardware, learners)
         ]
         self._next_worker = itertools.cycle(self.workers)
-        gather([worker.start.remote(settings, setup.chat.protocol, setup.retriever_url) for worker in self.workers])
+        self._in_lockstep = hardware.engine == "transformers"  # It works in whole batches anyway.
+        arguments = (settings, setup.chat.protocol, setup.retriever_url, config.rollout.search_on_last_turn)
+        gather([worker.start.remote(*arguments) for worker in self.workers])
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         for worker in self.workers:
             ray.kill(worker)
 
-    def roll_out(self, questions: Sequence[Question], step: int) -> list[list[Trajectory]]:
-        """A group of attempts at each question, each seeded by the run, the step and its place in the batch."""
-        settings, calls = self._config.rollout, []
-        for row, question in enumerate(questions):
-            seeds = [f"{self._config.seed}/{step}/{row}/{attempt}" for attempt in range(settings.group_size)]
-            calls.append(next(self._next_worker).run.remote(question.text, settings.sampling, seeds))
-        return gather(calls)
+    def start(self, batch: Batch) -> None:
+        """The rows that have no group yet. A group stays on one worker, whose prefix cache then holds its question."""
+        settings = self._config.rollout
+        for first, worker in enumerate(self.workers):
+            share = [row for row in range(first, len(batch.questions), len(self.workers)) if row not in batch.groups]
+            for rows in filter(None, [share] if self._in_lockstep else [[row] for row in share]):
+                attempts = [
+                    (batch.questions[row].text, f"{self._config.seed}/{batch.label}/{row}/{number}")
+                    for row in rows
+                    for number in range(settings.group_size)
+                ]
+                batch.running[worker.run.remote(attempts, settings.sampling, self._in_lockstep)] = rows
+
+    def finish(self, batch: Batch) -> list[list[Trajectory]]:
+        """A fault is raised once nothing runs any more. The batch keeps its finished groups for another try."""
+        if not batch.running:
+            self.start(batch)
+        faults, size = [], self._config.rollout.group_size
+        for call in as_completed(batch.running):
+            rows = batch.running.pop(call)
+            try:
+                with actor_errors():
+                    trajectories = ray.get(call)
+                batch.groups |= {row: trajectories[place * size :][:size] for place, row in enumerate(rows)}
+            except ServiceError as fault:
+                faults.append(fault)
+        if faults:
+            raise faults[0]
+        return [batch.groups[row] for row in range(len(batch.questions))]
 
     async def answer(self, question: str, seed: str) -> Trajectory:
         """One greedy attempt."""
         with actor_errors():
-            trajectories: list[Trajectory] = await next(self._next_worker).run.remote(question, GREEDY, [seed])
+            trajectories: list[Trajectory] = await next(self._next_worker).run.remote([(question, seed)], GREEDY, False)
         return trajectories[0]
 
     def call(self, method: str, *arguments: Any) -> None:

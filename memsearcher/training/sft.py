@@ -5,19 +5,20 @@ import logging
 from pathlib import Path
 
 from memsearcher.agent.trajectory import Trajectory
-from memsearcher.errors import UserError
-from memsearcher.files import FORMAT_VERSION, json_line, write_text
-from memsearcher.learning.checkpoints import saved_steps, step_folder
+from memsearcher.errors import ServiceError, UserError
+from memsearcher.learning.checkpoints import step_folder
 from memsearcher.learning.export import is_merged, merge
 from memsearcher.learning.packing import Sample
 from memsearcher.progress import Progress
 from memsearcher.retrieval.client import SearchClient
-from memsearcher.training.batches import batch_at
+from memsearcher.training.batches import batch_from
 from memsearcher.training.config import Config, SFTSettings
 from memsearcher.training.demonstrations import demonstrate
-from memsearcher.training.folder import METRICS, WARM_START
-from memsearcher.training.learners import Learners
+from memsearcher.training.folder import METRICS, WARM_START, StepLog
+from memsearcher.training.keeper import Keeper, last_whole_step
+from memsearcher.training.learners import Learners, restarting
 from memsearcher.training.prepare import Setup
+from memsearcher.training.stopping import uninterrupted, wait_out
 from memsearcher.training.teachers import TEACHERS
 
 log = logging.getLogger(__name__)
@@ -28,11 +29,10 @@ _WARM_UP_SHARE = 0.05
 def warm_start(config: Config, setup: Setup) -> Path:
     """The folder of the warm-started model, which is trained unless the run has it already."""
     folder = step_folder(config.save_path / WARM_START, config.sft.steps)
-    if config.sft.steps not in saved_steps(folder.parent):
-        demonstrations = asyncio.run(_demonstrations(config, setup))
-        with Learners(config, setup, setup.model, with_reference=False) as learners:
-            _imitate(config, learners, demonstrations)
-            learners.save(folder)
+    if not is_merged(folder) and last_whole_step(folder.parent) < config.sft.steps:
+        minutes = config.recovery.wait_minutes
+        demonstrations = wait_out(lambda: asyncio.run(_demonstrations(config, setup)), ServiceError, minutes)
+        restarting(config, folder.parent, lambda: _imitate(config, setup, demonstrations))
     if not is_merged(folder):
         merge(folder)
     return folder
@@ -51,17 +51,26 @@ async def _demonstrations(config: Config, setup: Setup) -> list[Trajectory]:
     return kept
 
 
-def _imitate(config: Config, learners: Learners, demonstrations: list[Trajectory]) -> None:
-    settings, lines = config.sft, []
-    progress = Progress("Warm start", settings.steps)
-    for step in range(1, settings.steps + 1):
-        batch = batch_at(demonstrations, settings.batch_size, step, config.seed)
-        samples = [Sample(context) for trajectory in batch for context in trajectory.contexts]
-        report = learners.imitate(samples, _learning_rate(step, settings))
-        lines.append(json_line({"step": step, "format_version": FORMAT_VERSION, **report}))
-        if "console" in config.logger:
-            progress.advance(note=f"loss {report['loss']:.3f}" if report else "skipped")
-    write_text(config.save_path / WARM_START / METRICS, "".join(lines))
+def _imitate(config: Config, setup: Setup, demonstrations: list[Trajectory]) -> None:
+    settings, run = config.sft, config.save_path / WARM_START
+    done = last_whole_step(run)
+    steps, metrics = range(done + 1, settings.steps + 1), StepLog(run / METRICS, done)
+    with (
+        Learners(config, setup.hardware, setup.chat.protocol, setup.model, warm_start=True) as learners,
+        Keeper(config, run, learners, steps, settings.steps, lambda _: {}) as keeper,
+    ):
+        if done:
+            learners.load(step_folder(run, done), done)
+        progress = Progress("Warm start", settings.steps, done)
+        for step in steps:
+            batch = batch_from(demonstrations, (step - 1) * settings.batch_size, settings.batch_size, config.seed)
+            samples = [Sample(context) for trajectory in batch for context in trajectory.contexts]
+            with uninterrupted():
+                report = learners.imitate(step, samples, _learning_rate(step, settings))
+                metrics.append(step, report)
+                keeper.finish(step)
+            if "console" in config.logger:
+                progress.advance(note=f"loss {report['loss']:.3f}" if report else "skipped")
 
 
 def _learning_rate(step: int, settings: SFTSettings) -> float:

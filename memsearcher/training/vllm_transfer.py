@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from memsearcher.cluster import gather
+from memsearcher.actors import gather
+from memsearcher.learning.lora import plain_names
 from memsearcher.training.learners import Location, Rank
 
 
@@ -49,17 +50,17 @@ class Engines:
 class Weights:
     """vLLM's `WeightSource`, in the engines' precision: its `ModuleSource` would send float32, twice the bytes."""
 
-    def __init__(self, policy: Any, dtype: torch.dtype) -> None:
-        self._policy, self._dtype = policy, dtype
+    def __init__(self, learner: Any, dtype: torch.dtype) -> None:
+        self._learner, self._dtype = learner, dtype
 
     def metadata(self) -> list[Any]:
         from vllm.distributed.weight_transfer import ParamMeta
 
-        return [ParamMeta(name, self._dtype, tuple(shard.shape)) for name, shard in self._policy.named_parameters()]
+        shards = dict(self._learner.policy.named_parameters())
+        return [ParamMeta(plain, self._dtype, tuple(shards[name].shape)) for plain, name in plain_names(shards).items()]
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, shard in self._policy.named_parameters():
-            yield name, shard.detach().to(self._dtype).full_tensor()
+        yield from self._learner.weights(self._dtype)
 
 
 def trainer_info(backend: str, rank: int, num_engine_gpus: int, first: Location) -> Any:
@@ -79,7 +80,7 @@ def connect_rank(
     rank.sender = WeightTransferTrainerFactory.trainer_init(
         trainer_info(backend, dist.get_rank(), len(workers) * tensor_parallel, first),
         client=Engines(workers, tensor_parallel),
-        source=Weights(rank.learner.policy, getattr(torch, precision)),
+        source=Weights(rank.learner, getattr(torch, precision)),
     )
 
 

@@ -11,7 +11,9 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 
+from memsearcher.learning.checkpoints import write_together
 from memsearcher.training.config import Config
+from memsearcher.training.folder import WEIGHTS_IN_TRANSIT
 from memsearcher.training.hardware import Hardware
 from memsearcher.training.learners import Learners, Rank
 from memsearcher.training.rollouts import Rollouts
@@ -26,7 +28,7 @@ class WeightSync(Protocol):
 
 def connect(config: Config, hardware: Hardware, learners: Learners, rollouts: Rollouts) -> WeightSync:
     if rollouts.weight_transfer is None:
-        return FileSync(learners, rollouts, config.save_path / ".weights")
+        return FileSync(learners, rollouts, config.save_path / WEIGHTS_IN_TRANSIT)
     first, width = learners.locate()[0], config.sampler.tensor_parallel
     learners.apply(connect_rank, rollouts.weight_transfer, rollouts.workers, width, first, hardware.precision)
     return (SharedGPUSync if rollouts.weight_transfer == "ipc" else SeparateGPUSync)(learners, rollouts)
@@ -42,7 +44,6 @@ class FileSync:
         pass
 
     def send(self) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
         try:
             self._learners.apply(_write_weights, self._folder / "model.safetensors")
             self._rollouts.call("load_weights", self._folder)
@@ -82,12 +83,11 @@ class SeparateGPUSync:
         self._rollouts.call("forget_prefixes")
 
 
-@torch.no_grad()
 def _write_weights(rank: Rank, path: Path) -> None:
-    weights = {}
-    for name, shard in rank.learner.policy.named_parameters():
-        whole = shard.full_tensor()  # Collective, so every rank takes part.
-        if dist.get_rank() == 0:
-            weights[name] = whole.cpu()
-    if weights:
+    def write() -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
         save_file(weights, path)
+
+    gathered = rank.learner.weights(getattr(torch, rank.learner.precision))  # Collective, so every rank reads it all.
+    weights = {name: whole.cpu() for name, whole in gathered if dist.get_rank() == 0}
+    write_together(path, write, first_rank_only=True)

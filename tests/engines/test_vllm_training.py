@@ -8,31 +8,31 @@ from support.models import write_model
 from support.world import QUESTIONS
 
 from memsearcher.learning.packing import Sample
-from memsearcher.training import weight_sync
 from memsearcher.training.config import load_config
+from memsearcher.training.crew import Crew
 from memsearcher.training.learners import Learners
 from memsearcher.training.prepare import prepare
-from memsearcher.training.rollouts import Rollouts
 
 pytestmark = pytest.mark.engines
 
 ENGINES = ["sampler.engine=vllm", "sampler.cpu_cache_gib=0.25", "cluster.ranks_per_node=2", "device=cpu"]
 
 
-@pytest.mark.parametrize("tied", [True, False])
-def test_each_sync_brings_vllm_to_the_learner_s_weights(tmp_path, retriever_url, monkeypatch, tied):
+@pytest.mark.parametrize(("tied", "lora_rank"), [(True, 0), (False, 0), (True, 4)])
+def test_each_sync_brings_vllm_to_the_learner_s_weights(tmp_path, retriever_url, monkeypatch, tied, lora_rank):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     settings = [f"model={write_model(tmp_path / 'model', tied=tied)}", f"save_path={tmp_path / 'run'}"]
     settings += [f"data.train={write_jsonl(tmp_path / 'train.jsonl', QUESTIONS)}", f"retriever.url={retriever_url}"]
     # The default prompt fills several blocks of the prefix cache, so a stale cache would show too.
     settings += ["protocol=default", "protocol.max_reply_tokens=12", "protocol.max_response_tokens=64"]
+    settings += [f"learner.lora_rank={lora_rank}", "learner.micro_batch_tokens=2048"]
     config = load_config([*ENGINES, *settings, "rollout.group_size=2", "learner.learning_rate=3e-3"])
 
     def roll_out(step):
         """Groups in which one attempt is rewarded, and the largest gap between vLLM and the learner on them."""
         groups = [
             [Sample(trajectory.turns[0].context, advantage) for trajectory, advantage in zip(own, (1, -1), strict=True)]
-            for own in rollouts.roll_out(setup.questions, step)
+            for own in crew.collect(crew.begin(setup.questions, str(step)))
         ]
         samples = [sample for group in groups for sample in group]
         pairs = zip(samples, learners.call("logprobs", samples), strict=True)
@@ -40,17 +40,15 @@ def test_each_sync_brings_vllm_to_the_learner_s_weights(tmp_path, retriever_url,
 
     with (
         prepare(config) as setup,
-        Learners(config, setup, setup.model, with_reference=True) as learners,
-        Rollouts(config, setup, setup.model, learners.locate()) as rollouts,
+        Learners(config, setup.hardware, setup.chat.protocol, setup.model) as learners,
+        Crew(config, setup, setup.model, learners) as crew,
     ):
-        sync = weight_sync.connect(config, setup.hardware, learners, rollouts)
         groups, gap = roll_out(0)
         assert gap < 1e-3
         for step in (1, 2):
-            sync.release()
-            learners.update(groups)
+            crew.learn(step, groups)
             _, before = roll_out(step)
-            sync.send()
+            crew.sync()
             groups, after = roll_out(step)
             print(f"step {step}: largest gap {before:.2g} before the sync and {after:.2g} after it")
             assert before > 1e-2 and after < 1e-3

@@ -37,6 +37,22 @@ def uneven_groups():
     return [[make_sample(1, 1.5), make_sample(7, -0.5), make_sample(300, -1.0)], [make_sample(7, 0.7, seed=1)] * 2]
 
 
+def random_tree(rng, count):
+    """Each context goes on from a random place in an earlier one, so they part in prompts and in sampled text alike."""
+    contexts = [Context([rng.randrange(VOCABULARY)], [False])]
+    for _ in range(count):
+        parent = rng.choice(contexts)
+        kept = rng.choice([1, len(parent.token_ids), rng.randint(1, len(parent.token_ids))])
+        context = Context(parent.token_ids[:kept], parent.loss_mask[:kept], [-5.0] * sum(parent.loss_mask[:kept]))
+        for _ in range(rng.randint(0 if context.logprobs else 1, 2)):
+            context.add_given(rng.choices(range(VOCABULARY), k=rng.choice([0, 3, 20, 45, 280])))
+            sampled = rng.choice([1, 2, 25])
+            context.add_sampled(rng.choices(range(VOCABULARY), k=sampled), [-5.0] * sampled)
+        context.add_given(rng.choices(range(VOCABULARY), k=rng.choice([0, 0, 5])))
+        contexts.append(context)
+    return [Sample(context, rng.uniform(-2, 2)) for context in contexts[1:]]
+
+
 def make_learner(model, reference=None, precision="float32", **changes):
     """With `reference`, the policy starts away from its reference model, so that the KL term has a gradient."""
     learner = Learner(model, replace(SETTINGS, **changes), "cpu", precision, with_reference=False)
@@ -53,23 +69,33 @@ def learner_gradient(learner, groups, loss=LOSS, temperature=1.0):
     """The gradient that reaches the optimiser, which is kept from applying it."""
     seen = {}
     learner.optimizer.step = lambda: seen.update(
-        {name: shard.grad.full_tensor().clone() for name, shard in learner.policy.named_parameters()}
+        {
+            name: shard.grad.full_tensor().clone()
+            for name, shard in learner.policy.named_parameters()
+            if shard.requires_grad
+        }
     )
-    learner.update(groups, loss, temperature)
+    learner.last_report = learner.update(groups, loss, temperature)
     return seen
 
 
-def plain_gradient(model, reference, groups, loss=LOSS, temperature=1.0):
+def plain_loss_and_gradient(model, reference, groups, loss=LOSS, temperature=1.0):
     """On the first pass the ratio is 1, so the clipped objective has the plain policy gradient."""
     policy, frozen, losses = load_model(model), load_model(reference).requires_grad_(False), []
     for sample in (sample for group in groups for sample in group):
         logprobs, entropy = plain_logprobs(policy, sample.context, temperature)
         gap = plain_logprobs(frozen, sample.context, temperature)[0] - logprobs
         kl = (gap.exp() - gap - 1).clamp(max=loss.kl_clamp)
-        losses.append(-sample.advantage * logprobs + loss.kl_coef * kl - loss.entropy_coef * entropy)
+        ratio = (logprobs - logprobs.detach()).exp()
+        losses.append(-sample.advantage * ratio + loss.kl_coef * kl - loss.entropy_coef * entropy)
     by_context = loss.denominator == "contexts"
-    (torch.stack([own.mean() for own in losses]) if by_context else torch.cat(losses)).mean().backward()
-    return {name: parameter.grad for name, parameter in policy.named_parameters()}
+    total = (torch.stack([own.mean() for own in losses]) if by_context else torch.cat(losses)).mean()
+    total.backward()
+    return total.item(), {name: parameter.grad for name, parameter in policy.named_parameters()}
+
+
+def plain_gradient(*arguments, **options):
+    return plain_loss_and_gradient(*arguments, **options)[1]
 
 
 def relative_error(found, expected):

@@ -1,5 +1,6 @@
 """One of several learner ranks, without Ray: python -m support.ranks RANK RANKS FOLDER."""
 
+import random
 import sys
 from pathlib import Path
 
@@ -8,11 +9,18 @@ import torch.distributed as dist
 
 from memsearcher.learning.checkpoints import load_checkpoint, save_checkpoint
 from memsearcher.settings import load_protocol
-from support.learning import LOSS, learner_gradient, make_learner, make_sample, uneven_groups, weights_of
+from support.learning import LOSS, learner_gradient, make_learner, make_sample, random_tree, uneven_groups, weights_of
 
 
 def batches():
     return {"uneven": uneven_groups(), "fewer_contexts_than_ranks": [[make_sample(7, 1.0)]]}
+
+
+FAMILIES = ("qwen2", "qwen3", "llama")
+
+
+def trees():
+    return [[random_tree(random.Random(seed), 3 * seed)] for seed in range(1, 5)]
 
 
 def main(rank, ranks, folder):
@@ -22,11 +30,21 @@ def main(rank, ranks, folder):
         learner = make_learner(folder / "model", folder / "reference", micro_batch_tokens=tokens)
         results |= {(name, tokens): learner_gradient(learner, groups) for name, groups in batches().items()}
 
+    for family in FAMILIES:
+        models = (folder / family / name for name in ("model", "reference"))
+        learner = make_learner(*models, micro_batch_tokens=600, activation_checkpointing=True)
+        results[family] = [(learner_gradient(learner, groups), learner.last_report["loss"]) for groups in trees()]
+
+    learner = make_learner(folder / "model", lora_rank=4, learning_rate=1e-2)
+    for _ in range(2):
+        learner.update(uneven_groups(), LOSS, 1.0)
+    results["lora"] = dict(learner.weights(torch.float32))
+
     learner = make_learner(folder / "model")
-    load_checkpoint(folder / "one_rank", learner.policy, learner.optimizer)
+    load_checkpoint(folder / "one_rank", learner)
     learner.update(uneven_groups(), LOSS, 1.0)
     protocol = load_protocol("default")
-    save_checkpoint(folder / "two_ranks", learner.policy, learner.optimizer, folder / "model", protocol, "float32")
+    save_checkpoint(folder / "two_ranks", learner, protocol)
     results["weights"] = weights_of(learner)
     if rank == 0:
         torch.save(results, folder / "results.pt")

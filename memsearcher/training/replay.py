@@ -1,0 +1,59 @@
+"""Saved rollouts into the learner again, with no engine and no retriever."""
+
+import logging
+from pathlib import Path
+
+from memsearcher.cluster import Cluster
+from memsearcher.errors import UserError
+from memsearcher.hub import model_folder
+from memsearcher.learning.checkpoints import step_folder
+from memsearcher.learning.export import is_merged, merge
+from memsearcher.original.prompts import with_imported_texts
+from memsearcher.training.config import Config
+from memsearcher.training.folder import WARM_START, claim_folder, rollout_files
+from memsearcher.training.group import describe, read_attempts
+from memsearcher.training.grpo import every_context, score
+from memsearcher.training.hardware import choose_hardware
+from memsearcher.training.keeper import Keeper, last_whole_step
+from memsearcher.training.learners import Learners
+from memsearcher.training.recorder import Recorder
+from memsearcher.training.stopping import interruptible, uninterrupted
+
+log = logging.getLogger(__name__)
+
+
+def replay(source: Path, config: Config) -> Path:
+    """Each of the run's rollout files is one step, scored by `config`. Gives the folder of the merged model."""
+    source, run = source.expanduser().resolve(), config.save_path
+    if not (saved := dict(list(rollout_files(source).items())[: config.steps])):
+        raise UserError(f"{source} has no rollout/step_N.jsonl. Give a run that had rollout.save_every above 0.")
+    if source == run:
+        raise UserError(f"A replay would overwrite {source}. Set another save_path.")
+    if max(saved) > len(saved):
+        log.warning("%s did not save every step's rollouts, so the later ones are off-policy here.", source)
+    start = model_folder(str(step_folder(source / WARM_START, config.sft.steps)) if config.sft.steps else config.model)
+    files, protocol = list(saved.values()), with_imported_texts(config.protocol)
+
+    with Cluster() as cluster:
+        hardware = choose_hardware(config, cluster.gpus_by_node(), samples=False)
+        with claim_folder(config, replay_of=source):
+            cluster.start()
+            steps = range((done := last_whole_step(run)) + 1, max(len(files), done) + 1)
+            with (
+                interruptible(),
+                Learners(config, hardware, protocol, start) as learners,
+                Recorder(config, steps) as recorder,
+                Keeper(config, run, learners, steps, config.save_every, lambda _: {}) as keeper,
+            ):
+                if done:
+                    learners.load(step_folder(run, done), done)
+                for step in steps:
+                    groups = [score(*own, config) for own in read_attempts(files[step - 1])]
+                    with uninterrupted():
+                        with recorder.phase("learn"):
+                            report = learners.update(step, [every_context(group, config) for group in groups])
+                        recorder.record(step, groups, describe(groups) | report)
+                        keeper.finish(step)
+            if not is_merged(final := step_folder(run, steps.stop - 1)):
+                merge(final)
+    return final

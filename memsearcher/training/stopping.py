@@ -1,0 +1,68 @@
+"""Stopping well: SIGTERM acts as Ctrl-C, work that must not be cut short ends first, and outages are waited out."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_exponential
+
+from memsearcher.errors import UserError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_MAX_BACK_OFF = 60
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Either signal raises `KeyboardInterrupt` at once."""
+    with _handling(signal.default_int_handler):
+        yield
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """A first signal takes effect when the block ends, and a second at once."""
+    signalled = False
+
+    def hold(*_: object) -> None:
+        nonlocal signalled
+        if signalled:
+            raise KeyboardInterrupt
+        signalled = True
+        os.write(sys.stderr.fileno(), b"Stopping once this step is saved. Signal again to stop now and lose it.\n")
+
+    with _handling(hold):
+        yield
+    if signalled:
+        raise KeyboardInterrupt
+
+
+def wait_out(action: Callable[[], T], outage: type[UserError], minutes: float) -> T:
+    """Try `action` at growing intervals, for as long as it raises `outage`, up to `minutes`."""
+
+    def tell(state: Any) -> None:
+        left = minutes - state.seconds_since_start / 60
+        log.warning("%s Trying again for up to %.1f more minutes.", state.outcome.exception(), left)
+
+    stop, wait = stop_after_delay(60 * minutes), wait_exponential(max=_MAX_BACK_OFF)
+    retrying = Retrying(stop=stop, wait=wait, retry=retry_if_exception_type(outage), before_sleep=tell, reraise=True)
+    return retrying(action)
+
+
+@contextmanager
+def _handling(handler: Callable[..., Any]) -> Iterator[None]:
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, own in before.items():
+            signal.signal(number, own)

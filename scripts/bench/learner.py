@@ -1,0 +1,179 @@
+"""A whole learning phase on groups of the paper's shape, beside a baseline with the authors' design.
+
+    python scripts/bench/learner.py [--json]
+
+It needs torch and transformers alone. On a GPU the model has Qwen2.5-3B's shape, and needs an 80 GB card.
+docs/performance.md explains the figures.
+"""
+
+import argparse
+import json
+import multiprocessing
+import random
+import resource
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(1, str(Path(__file__).resolve().parents[2]))  # So that it runs in a checkout with nothing installed.
+
+import torch
+from learner_baseline import BaselineLearner
+from transformers import AutoModelForCausalLM, Qwen2Config
+
+from memsearcher.agent.trajectory import Context
+from memsearcher.learning.advantages import group_advantages
+from memsearcher.learning.learner import Learner
+from memsearcher.learning.packing import Sample, pack_update, split_updates
+from memsearcher.learning.settings import LearnerSettings, LossSettings
+
+PROMPT, QUESTION, PASSAGES, REPLY = 480, 20, 750, 100
+ROLLOUTS, UPDATES = 5, 4
+FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size".split()
+SHAPES = {
+    "cuda": (2048, 11008, 36, 16, 2, 151_936),
+    "cpu": (512, 2752, 2, 8, 1, 2304),  # A quarter as wide, with the head again a tenth of the arithmetic.
+    "thin": (64, 344, 1, 2, 1, 128),  # Beside so little arithmetic, a cost that outgrows the tokens stands out.
+}
+EXACT = LossSettings(clip=0.2, dual_clip=3.0, kl_coef=0.001, kl_clamp=10.0, entropy_coef=0.001, denominator="tokens")
+FAST = replace(EXACT, skip_tied_groups=True, old_policy="sampler")
+DEVICE, PRECISION = ("cuda", "bfloat16") if torch.cuda.is_available() else ("cpu", "float32")
+
+Groups = list[list[Sample]]
+
+
+def make_groups(count: int, vocabulary: int, ties: bool = True) -> Groups:
+    """Rollouts take 1 to 4 contexts. The tied half of the groups has the same lengths as the other half."""
+    rng = random.Random(0)
+
+    def text(length: int) -> list[int]:
+        return rng.choices(range(vocabulary), k=length)
+
+    prompt, groups = text(PROMPT), []
+    for number in range(count):
+        question, group = text(QUESTION), []
+        rewards = [0.1] * ROLLOUTS if ties and number % 2 else [1.0, 0.1, 0.1, 1.0, 0.0]
+        for turns, advantage in zip([1, 2, 3, 4, 1 + number // 2 % 4], group_advantages(rewards), strict=True):
+            memory: list[int] = []
+            for turn in range(1, turns + 1):
+                context, logprobs = Context(), [-torch.tensor(vocabulary).log().item()] * REPLY
+                context.add_given(prompt + question + memory)
+                context.add_sampled(text(REPLY), logprobs)
+                if turn < turns:
+                    context.add_given(text(PASSAGES))
+                    context.add_sampled(memory := text(REPLY), logprobs)
+                group.append(Sample(context, advantage))
+        groups.append(group)
+    return groups
+
+
+def settings_for(groups: Groups, tokens: int) -> LearnerSettings:
+    return LearnerSettings(1e-6, 0.01, 1.0, round(sum(map(len, groups)) / UPDATES), tokens, True, 3)
+
+
+def write_model(folder: Path, shape: tuple[int, ...]) -> Path:
+    torch.manual_seed(0)
+    config = Qwen2Config(**dict(zip(FIELDS, shape, strict=True)), tie_word_embeddings=True)
+    with torch.device(DEVICE):
+        AutoModelForCausalLM.from_config(config, dtype=getattr(torch, PRECISION)).save_pretrained(folder)
+    return folder
+
+
+def timed(model: Path, groups: Groups, loss: LossSettings | None, tokens: int, profile: bool) -> dict[str, float]:
+    """One phase after a short warm-up. With no `loss`, the baseline's."""
+    arguments: Any = (model, settings_for(groups, tokens), DEVICE, PRECISION)
+    learner = Learner(*arguments, with_reference=True) if loss else BaselineLearner(*arguments)
+    learner.update([groups[0][:3]], loss or EXACT, 1.0)
+    with torch.profiler.profile() if profile else nullcontext() as profiler:
+        started = time.perf_counter()
+        report = learner.update(groups, loss or EXACT, 1.0)  # Reading its report waits for a GPU.
+        figures = {"seconds": time.perf_counter() - started, "grad_norm": report["grad_norm"]}
+    assert report["updates"] == UPDATES, report
+    for event in profiler.key_averages() if profiler else ():
+        kind = "attention" if "attention" in event.key or "attn" in event.key else "other"
+        kind = "matrix" if event.key in ("aten::mm", "aten::addmm") else kind
+        if event.device_type == torch.autograd.DeviceType.CPU:  # A kernel's time is also its operator's.
+            own = event.self_device_time_total if DEVICE == "cuda" else event.self_cpu_time_total
+            figures[f"{kind}_seconds"] = figures.get(f"{kind}_seconds", 0) + own / 1e6
+    cpu_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    torch.distributed.destroy_process_group()
+    return figures | {"peak_gb": (torch.cuda.max_memory_allocated() if DEVICE == "cuda" else cpu_peak) / 1e9}
+
+
+def apart(function: Any, *arguments: Any) -> Any:
+    """In a new process, so that each peak of memory is its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def arithmetic(shape: tuple[int, ...], groups: Groups, loss: LossSettings | None, tokens: int) -> dict[str, float]:
+    """Floating-point operations by part. A backward pass counts as two forward ones, and a recomputation as one."""
+    width, inner, layers, heads, key_heads, vocabulary = shape
+    per_token = 2 * layers * width * (2 * width + 2 * width * key_heads // heads + 3 * inner)
+    parts = dict.fromkeys(("layers", "attention", "head"), 0.0)
+    skip_tied = bool(loss and loss.skip_tied_groups)
+    for number, update in enumerate(split_updates(groups, settings_for(groups, tokens).contexts_per_update, skip_tied)):
+        if loss:
+            packs = pack_update(update, "tokens", tokens, 0, 1, torch.device("cpu"))
+            shapes, scored = [own for pack in packs for own in pack.tree.shapes], sum(len(p.targets) for p in packs)
+            passes = head_passes = 5 + (number > 0 and loss.old_policy == "learner")
+        else:
+            shapes = [(len(sample.context.token_ids),) * 2 for sample in update.trained]
+            scored, passes, head_passes = sum(queries for queries, _ in shapes), 6, 5
+        parts["layers"] += passes * per_token * sum(queries for queries, _ in shapes)
+        parts["attention"] += passes * 4 * layers * width * sum(q * (k - q / 2) for q, k in shapes)
+        parts["head"] += head_passes * 2 * width * vocabulary * scored
+    return parts
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--groups", type=int, default=32 if DEVICE == "cuda" else 8, help="a multiple of 8")
+    parser.add_argument("--tokens", type=int, default=8192, help="in a micro-batch, on both sides")
+    parser.add_argument("--profile", action="store_true", help="split each time by kind of operator")
+    parser.add_argument("--json", action="store_true")
+    arguments = parser.parse_args()
+    if arguments.groups < 8 or arguments.groups % 8:
+        parser.error("--groups must be a multiple of 8, to give four optimiser steps with half of each tied.")
+    shape, count, tokens = SHAPES[DEVICE], arguments.groups, arguments.tokens
+    groups, untied = (make_groups(count, shape[-1], ties) for ties in (True, False))
+    runs = {
+        "baseline": (groups, None),
+        "exact": (groups, EXACT),
+        "fast": (groups, FAST),
+        "fast_no_ties": (untied, FAST),
+    }
+
+    figures: dict[str, Any] = {"device": torch.cuda.get_device_name() if DEVICE == "cuda" else "cpu"}
+    figures["tokens"] = sum(len(sample.context.token_ids) for group in groups for sample in group)
+    with tempfile.TemporaryDirectory() as scratch:
+        model = apart(write_model, Path(scratch, "model"), shape)
+        for name, (own, loss) in runs.items():
+            result, parts = (
+                apart(timed, model, own, loss, tokens, arguments.profile),
+                arithmetic(shape, own, loss, tokens),
+            )
+            result |= {"tflop": sum(parts.values()) / 1e12, "tokens_per_second": figures["tokens"] / result["seconds"]}
+            result |= {f"{part}_share": value / sum(parts.values()) for part, value in parts.items()}
+            result["tflop_per_second"] = result["tflop"] / result["seconds"]
+            figures |= {f"{name}_{key}": value for key, value in result.items()}
+            if loss:
+                figures[f"speedup_{name}"] = figures["baseline_seconds"] / result["seconds"]
+                figures[f"bound_{name}"] = figures["baseline_tflop"] / result["tflop"]
+            print(f"{name}: {result['seconds']:.1f} s", file=sys.stderr)
+        figures["grad_norm_error"] = abs(figures["exact_grad_norm"] / figures["baseline_grad_norm"] - 1)
+
+        thin = apart(write_model, Path(scratch, "thin"), SHAPES["thin"])
+        sizes = (make_groups(scale * count, SHAPES["thin"][-1]) for scale in (1, 10))
+        once, tenfold = (apart(timed, thin, own, EXACT, tokens, False)["seconds"] for own in sizes)
+        figures["time_ratio_at_10x"] = tenfold / once
+    print(json.dumps(figures) if arguments.json else "\n".join(f"{key}: {own}" for key, own in figures.items()))
+
+
+if __name__ == "__main__":
+    main()
