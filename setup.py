@@ -1,4 +1,4 @@
-"""Installs `configs/` inside the package. Everything else is declared in pyproject.toml."""
+"""Installs `configs/` and the pages' files inside the package. Everything else is declared in pyproject.toml."""
 
 from setuptools import find_packages, setup
 
@@ -10,5 +10,5 @@ CONFIGS = [
 setup(
     packages=[*find_packages(include=["memsearcher*"]), *CONFIGS],
     package_dir={"memsearcher": "memsearcher", "memsearcher.configs": "configs"},
-    package_data={name: ["*.yaml"] for name in CONFIGS},
+    package_data={name: ["*.yaml"] for name in CONFIGS} | {"memsearcher.pages": ["*.css", "*.js"]},
 )

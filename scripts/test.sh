@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run a tier of the tests: bash scripts/test.sh [engines|slow|lint] [pytest arguments]. See docs/testing.md.
+# Run a tier of the tests: bash scripts/test.sh [engines|slow|gpu|lint] [pytest arguments]. See docs/testing.md.
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
@@ -31,6 +31,15 @@ engines)
 slow)
     use_environment test tests/requirements.txt
     "$PYTHON" -m pytest -m "$@"
+    ;;
+gpu)
+    use_environment test tests/requirements.txt
+    if ! "$PYTHON" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+        echo "error: torch sees no GPU. Run this on a machine with an 80 GB card." >&2
+        exit 1
+    fi
+    "$PYTHON" -m pytest tests/gpu -m "$@"
+    "$PYTHON" scripts/bench/learner.py --json
     ;;
 lint)
     use_environment dev tests/requirements-dev.txt

@@ -188,3 +188,12 @@ def test_roles_come_from_the_model_s_own_template():
     )
     assert "</tool_call><|endoftext|>[user]<tool_response>" in sampler.prompts[1]
     assert trajectory.answer == "Spain"
+
+
+@pytest.mark.parametrize(("search_on_last_turn", "replies"), [(True, 4), (False, 3)])
+def test_the_last_turn_s_search_and_memory_can_be_left_out(search_on_last_turn, replies):
+    chat, searcher = make_chat(max_turns=2), FixedSearcher()
+    sampler = ScriptedSampler(chat, [f"</think>{format_call('Lisbon')}", "<memory>Tagus</memory>"] * 2)
+    trajectory = asyncio.run(Agent(chat, sampler, searcher, search_on_last_turn).run("Where?"))
+    assert trajectory.stop_reason == StopReason.OUT_OF_TURNS
+    assert (len(sampler.requests), len(searcher.asked)) == (replies, replies // 2)

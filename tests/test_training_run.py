@@ -1,9 +1,10 @@
 """Short runs through the shell commands, with real Ray, FSDP2 and retriever processes."""
 
 import json
-import shutil
+import random
 import subprocess
 import sys
+import time
 
 import pyarrow
 import pyarrow.parquet
@@ -23,15 +24,14 @@ from support.commands import (
     running_server,
     traced,
 )
+from support.runs import SHORT, Trainer, assert_same_training, before_grpo
 from support.world import QUESTIONS, FixedSearcher, play
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from memsearcher.agent.trajectory import Passage
+from memsearcher.learning.checkpoints import saved_steps
 from memsearcher.samplers.tokenizer import load_chat
 from memsearcher.settings import load_protocol
-
-SHORT = ["recipe=demo", "steps=4", "save_every=2", "sft.steps=250", "sft.demonstrations=300", "data.test_limit=40"]
-SHORT += ["rollout.questions=8", "rollout.save_every=1"]
 
 
 @pytest.fixture(scope="module")
@@ -86,14 +86,42 @@ def test_evaluation_shows_a_model_the_prompts_that_training_did(demo):
     assert [turn.context.token_ids for turn in replayed.turns] == [context["token_ids"] for context in contexts]
 
 
-def test_a_moved_run_resumes_to_the_same_weights(demo, tmp_path):
-    moved = shutil.copytree(demo, tmp_path / "run")
-    shutil.rmtree(moved / "global_step_4")
-    assert "Resuming after step 2" in run(*MEMSEARCHER, "train", *SHORT, f"save_path={moved}").ok().err
-    again, first = ([line["reward"] for line in read_jsonl(folder / "metrics.jsonl")] for folder in (moved, demo))
-    assert again == first
-    resumed, straight = (load_file(folder / "global_step_4/model.safetensors") for folder in (moved, demo))
-    torch.testing.assert_close(resumed, straight, atol=1e-6, rtol=0)
+def test_a_moved_run_that_is_killed_at_a_random_moment_resumes_to_the_same_end(demo, tmp_path):
+    step_seconds = sum(read_jsonl(demo / "metrics.jsonl")[2][f"time_{phase}"] for phase in ("rollout", "learn"))
+    print("Killed", delay := random.uniform(0, step_seconds), "s after step", step := random.randint(1, 3))
+    with Trainer(before_grpo(demo, tmp_path / "run"), [*SHORT, "save_every=1"]) as trainer:
+        trainer.start().after_step(step)
+        time.sleep(delay)
+        trainer.driver.kill()
+        assert trainer.finish().status == -9 and list(trainer.temporary.glob("memsearcher-*"))
+        trainer.start().finish().ok()
+    assert_same_training(trainer.folder, demo)
+
+
+def test_replayed_rollouts_give_the_run_s_weights_with_no_retriever(demo, tmp_path):
+    settings = [*SHORT, f"save_path={tmp_path}", "retriever.corpus=null", "sampler.engine=vllm"]
+    run(*MEMSEARCHER, "replay", demo, *settings).ok()
+    weights = (load_file(folder / "global_step_4/model.safetensors") for folder in (tmp_path, demo))
+    torch.testing.assert_close(*weights, atol=1e-6, rtol=0)
+
+
+def test_the_fast_preset_with_refill_lora_validation_and_wandb(demo, tmp_path):
+    folder = before_grpo(demo, tmp_path / "run")
+    settings = ["preset=fast", "rollout.refill_rounds=2", "rollout.group_size=2", "learner.lora_rank=4"]
+    settings += ["validate_every=1", "keep_last=1", "logger=wandb", f"save_path={folder}"]
+    private = {"WANDB_MODE": "offline", "HOME": tmp_path}
+    run(*traced(tmp_path / "trace"), *MEMSEARCHER, "train", *SHORT, *settings, **private).ok()
+    assert addresses_in(tmp_path / "trace") - {"::1"} == {"127.0.0.1"}
+
+    lines, rows = read_jsonl(folder / "metrics.jsonl"), read_jsonl(folder / "rollout/step_1.jsonl")
+    assert [line["staleness"] for line in lines] == [0, 1, 1, 1]
+    assert lines[0]["logprob_gap"] < 1e-4 < lines[1]["logprob_gap"]
+    assert len(rows) == 16 and sum(row["advantage"] == 0 for row in rows) / 16 < lines[0]["tied_groups"]
+    scores = {line["step"]: line["em"] for line in read_jsonl(folder / "validation.jsonl")}
+    best = json.loads((folder / "summary.json").read_text())["best_step"]
+    assert list(scores) == [1, 2, 3, 4] and scores[best] == max(scores.values())
+    assert saved_steps(folder) == sorted({best, 4})
+    assert b"validation_em" in next(folder.glob("wandb/offline-run-*/*.wandb")).read_bytes()
 
 
 def test_a_run_s_folder_is_protected(demo, tmp_path, cli):

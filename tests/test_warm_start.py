@@ -58,5 +58,5 @@ def test_the_evidence_teacher_follows_the_articles_and_drops_what_it_cannot_supp
 
 
 def test_each_epoch_holds_every_question_once_in_a_new_order():
-    seen = [item for step in range(1, 11) for item in batch_from(range(20), (4 - 1) * step, step, seed=0)]
+    seen = [item for step in range(1, 11) for item in batch_from(range(20), (step - 1) * 4, 4, seed=0)]
     assert sorted(seen[:20]) == sorted(seen[20:]) == list(range(20)) and seen[:20] != seen[20:]

@@ -1,13 +1,16 @@
 """An attempt in progress: the verbs that the agent loop and the baselines are written in."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from memsearcher.agent.chat import Chat
 from memsearcher.agent.interfaces import Completion, ContextOverflow, Request, Sampler, Sampling, Searcher
 from memsearcher.agent.parsing import BadCall, parse_answer, parse_call, parse_original_call
 from memsearcher.agent.trajectory import Context, Passage, Reply, Search, StopReason, Trajectory, Turn
+
+Happening = Reply | Search | str  # Text is a new memory.
+Observer = Callable[[int, Happening], None]  # Told of each as it happens, with its turn's number.
 
 
 class Episode:
@@ -20,10 +23,11 @@ class Episode:
         sampling: Sampling,
         seed: str,
         search_on_last_turn: bool,
+        observer: Observer,
     ) -> None:
         self.protocol, self.question, self.search_on_last_turn = chat.protocol, question, search_on_last_turn
         self._chat, self._sampler, self._searcher = chat, sampler, searcher
-        self._sampling, self._rng = sampling, random.Random(seed)
+        self._sampling, self._rng, self._observer = sampling, random.Random(seed), observer
         self._turns: list[Turn] = []
         self._searches: list[Search] = []  # Made, and not yet shown.
         self._text = ""  # The current context, for servers that take text.
@@ -63,19 +67,20 @@ class Episode:
                     raise BadCall(f"too many calls in one turn (the limit is {protocol.max_calls})")
                 await self.search(*parse(call, protocol), call=call)
             except BadCall as mistake:
-                searches.append(Search(None, [], str(mistake), call))
+                self._record(Search(None, [], str(mistake), call))
         self._searches = searches
 
     async def search(self, query: str, top_n: int, call: str = "") -> list[Passage]:
         budget, found = self.protocol.max_passage_tokens, await self._searcher.search(query, top_n)
         passages = [replace(passage, contents=self._fit("passage", passage.contents, budget)) for passage in found]
-        self._turns[-1].searches.append(Search(query, passages, call=call))
+        self._record(Search(query, passages, call=call))
         return passages
 
     def remember(self, text: str) -> str:
         turn = self._turns[-1]
         turn.memory = self._fit("memory", text, self.protocol.max_memory_tokens)
         turn.memory_tokens = self._chat.count(turn.memory)
+        self._observer(len(self._turns), turn.memory)
         return turn.memory
 
     def accepts(self, reply: Reply) -> bool:
@@ -111,9 +116,14 @@ class Episode:
             context.add_given(chat.encode_reply(sampled.text))  # Only to keep count: text is never trained on.
         self._text += sampled.text
         turn.replies.append(reply := replace(sampled, text=prefill + sampled.text))
+        self._observer(len(self._turns), reply)
         if not reply.ended and reply.context_tokens >= (self._limit if prompt else chat.window):
             raise ContextOverflow
         return reply
+
+    def _record(self, search: Search) -> None:
+        self._turns[-1].searches.append(search)
+        self._observer(len(self._turns), search)
 
     def _fit(self, kind: str, text: str, max_tokens: int) -> str:
         kept = self._chat.cut(text, max_tokens)

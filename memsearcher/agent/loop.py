@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from memsearcher.agent.baselines import BASELINES
 from memsearcher.agent.chat import Chat
-from memsearcher.agent.episode import Episode
+from memsearcher.agent.episode import Episode, Observer
 from memsearcher.agent.interfaces import GREEDY, ContextOverflow, Sampler, Sampling, Searcher
 from memsearcher.agent.parsing import blocks, parse_memory
 from memsearcher.agent.trajectory import StopReason, Trajectory
@@ -44,9 +44,13 @@ class Agent:
     searcher: Searcher
     search_on_last_turn: bool = True  # As the authors do, though no turn is left to read the memory that it leads to.
 
-    async def run(self, question: str, sampling: Sampling = GREEDY, seed: str = "") -> Trajectory:
+    async def run(
+        self, question: str, sampling: Sampling = GREEDY, seed: str = "", observer: Observer = lambda *_: None
+    ) -> Trajectory:
         """One attempt at a question. Any number may run at once; none waits for another's turn."""
-        episode = Episode(self.chat, self.sampler, self.searcher, question, sampling, seed, self.search_on_last_turn)
+        episode = Episode(
+            self.chat, self.sampler, self.searcher, question, sampling, seed, self.search_on_last_turn, observer
+        )
         try:
             return await _STRATEGIES[self.chat.protocol.agent](episode)
         except ContextOverflow:

@@ -6,6 +6,7 @@ import re
 from argparse import Namespace
 from collections.abc import Mapping
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from memsearcher.cli.tables import comparison_table, evaluation_table, printable
@@ -23,6 +24,7 @@ def train(arguments: Namespace) -> None:
             if summary[stage]:
                 print(f"\nHeld-out questions, {stage} GRPO\n{evaluation_table(summary[stage])}")
         print(f"\nThe trained model is in {summary['model']}")
+        _report_on(config.save_path)
 
 
 def sft(arguments: Namespace) -> None:
@@ -37,6 +39,7 @@ def replay(arguments: Namespace) -> None:
         from memsearcher.training.replay import replay
 
         print(f"The trained model is in {replay(arguments.source, config)}")
+        _report_on(config.save_path)
 
 
 def doctor(arguments: Namespace) -> None:
@@ -58,6 +61,7 @@ def merge(arguments: Namespace) -> None:
     from memsearcher.learning.checkpoints import saved_steps, step_folder
     from memsearcher.learning.export import merge
     from memsearcher.settings import load_protocol
+    from memsearcher.training.card import write_card
 
     saved = saved_steps(arguments.folder)
     if not saved:
@@ -68,6 +72,7 @@ def merge(arguments: Namespace) -> None:
         merge(folder := step_folder(arguments.folder, step), arguments.dtype, arguments.config_dir)
         if not (folder / PROTOCOL_FILE).exists():  # Only the authors' checkpoints come without one.
             load_protocol("original").save(folder)
+        write_card(folder)
 
 
 def evaluate(arguments: Namespace) -> None:
@@ -80,6 +85,7 @@ def evaluate(arguments: Namespace) -> None:
         _print_flat({name: _with_bounds(result) for name, result in results.items()})
     else:
         print(evaluation_table(summary))
+    _report_on(arguments.out)
     if fault:
         total = summary["mean"]
         lost = f"{total['failed']} of {total['n']} questions failed"
@@ -102,6 +108,12 @@ def compare(arguments: Namespace) -> None:
         _print_flat(results)
     else:
         print(comparison_table(results))
+
+
+def report(arguments: Namespace) -> None:
+    from memsearcher.report.write import write_report
+
+    print(printable(f"The report is in {write_report(arguments.folders, arguments.output)}"))
 
 
 def data_convert(arguments: Namespace) -> None:
@@ -136,6 +148,16 @@ def _config(arguments: Namespace) -> Any:
     if arguments.show:
         print(config_yaml(config), end="")
     return None if arguments.show else config
+
+
+def _report_on(folder: Path) -> None:
+    """The results are saved by now, so a report that cannot be written does not fail the command."""
+    try:
+        from memsearcher.report.write import write_report
+
+        log.info("The report is in %s", write_report([folder]))
+    except (UserError, OSError, ModuleNotFoundError) as error:
+        log.warning("No report was written (%s). `memsearcher report` tries again.", error)
 
 
 def _print_flat(values: Mapping[str, Any]) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import socket
 from argparse import Namespace
 from dataclasses import replace
 
@@ -40,14 +39,11 @@ def serve(arguments: Namespace) -> None:
     from memsearcher.retrieval.authors_config import open_config
     from memsearcher.retrieval.index import Index, SearchOptions
     from memsearcher.retrieval.server import serve
+    from memsearcher.web import listen
 
     if bool(arguments.folder) == bool(arguments.config):
         raise UserError("Give either an index folder or --config.")
-    try:  # Before the index loads, which can take long.
-        listener = socket.create_server((arguments.host, arguments.port), backlog=2048)
-    except (OSError, OverflowError) as error:
-        raise UserError(f"Cannot listen on {arguments.host}:{arguments.port} ({error}). Try another --port.") from error
-    with listener:
+    with listen(arguments.host, arguments.port) as listener:
         folder, options = arguments.folder, SearchOptions(precision=arguments.precision)
         if arguments.config:
             folder, options = open_config(arguments.config, options)

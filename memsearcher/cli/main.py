@@ -47,9 +47,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
 def _log_to_stderr() -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s  %(message)s", "%H:%M:%S"))
+    handler.setFormatter(_PrintableFormatter("%(asctime)s  %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("memsearcher")
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)

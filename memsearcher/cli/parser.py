@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from memsearcher import __version__
 from memsearcher.agent.protocol import AgentName
-from memsearcher.cli import commands, index_commands
+from memsearcher.cli import agent_commands, commands, index_commands
 from memsearcher.evaluation import CONCURRENCY
 
 _Parser = argparse.ArgumentParser
@@ -18,7 +18,7 @@ def build_parser() -> _Parser:
     parser = _Parser("memsearcher", description="Train and evaluate search agents with memory.")
     parser.add_argument("--version", action="version", version=__version__)
     subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for add in (_add_training, _add_evaluation, _add_rescoring, _add_data, _add_index):
+    for add in (_add_training, _add_evaluation, _add_rescoring, _add_asking, _add_data, _add_index):
         add(subcommands)
     return parser
 
@@ -51,33 +51,56 @@ def _add_training(subcommands: Any) -> None:
 
 def _add_evaluation(subcommands: Any) -> None:
     command = _command(subcommands, "eval", "answer questions and score the answers, or resume", commands.evaluate)
+    _add_agent_options(command)
     add = command.add_argument
-    add("--model", required=True, help="a folder, a Hugging Face name, SGLang's URL, or a URL that ends in /v1")
-    add("--retriever", help="a URL or an index folder")
     add("--data", required=True, nargs="+", help="question files, folders of them, or benchmarks' names")
     add("--data-dir", type=Path, default=Path("data"), help="where benchmarks are kept; default: %(default)s")
     add("--out", required=True, type=Path, help="the folder for the results")
     add("--limit", type=_whole(1), help="only the first N questions of each dataset")
-
-    add = command.add_argument_group("what the model meets").add_argument
-    add("--agent", choices=get_args(AgentName), help="default: the protocol's, which is usually memsearcher")
-    add("--protocol", help="a name or a protocol.json; default: the one that the model was trained on")
-    add("--max-turns", type=_whole(1), help="default: the protocol's")
-    add("--temperature", type=_amount(0), default=0.0, help="default: 0, which is greedy")
-    add("--seed", type=_whole(0), default=0)
-
-    add = command.add_argument_group("engines and servers").add_argument
-    add("--engine", choices=["auto", "vllm", "transformers"], default="auto", help="for a model on this machine")
-    add("--tokenizer", help="a folder or a Hugging Face name; default: the model's, as its server names it")
-    add("--model-name", help="for a server that has several models")
     add("--concurrency", type=_whole(1), default=CONCURRENCY, help="questions at once; default: %(default)s")
-    add("--timeout", type=_amount(0.001), default=600.0, help="seconds for one request; default: %(default)g")
-    add("--retries", type=_whole(0), default=5, help="of one request; default: %(default)s")
+    _add_sampling_options(add)
 
     add = command.add_argument_group("scores").add_argument
     add("--judge", metavar="URL", help="an OpenAI-compatible endpoint, for model-labelled verdicts")
     add("--judge-model", help="if that endpoint has several models")
     _add_score_options(add)
+
+
+def _add_asking(subcommands: Any) -> None:
+    _add_agent_options(command := _command(subcommands, "ask", "answer one question, turn by turn", agent_commands.ask))
+    command.add_argument("question", metavar="QUESTION")
+    command.add_argument("--json", action="store_true", help="print one JSON object")
+    _add_sampling_options(command.add_argument)
+
+    summary = "serve the agent with an OpenAI-compatible API and a page"
+    _add_agent_options(command := _command(subcommands, "serve", summary, agent_commands.serve))
+    add = command.add_argument
+    add("--host", default="127.0.0.1", help="default: %(default)s")
+    add("--port", type=int, default=8080, help="default: %(default)s")
+    add("--concurrency", type=_whole(1), default=32, help="questions at once; default: %(default)s")
+
+
+def _add_agent_options(command: _Parser) -> None:
+    add = command.add_argument
+    add("--model", required=True, help="a folder, a Hugging Face name, SGLang's URL, or a URL that ends in /v1")
+    add("--retriever", help="a URL or an index folder")
+
+    add = command.add_argument_group("what the model meets").add_argument
+    add("--agent", choices=get_args(AgentName), help="default: the protocol's, which is usually memsearcher")
+    add("--protocol", help="a name or a protocol.json; default: the one that the model was trained on")
+    add("--max-turns", type=_whole(1), help="default: the protocol's")
+
+    add = command.add_argument_group("engines and servers").add_argument
+    add("--engine", choices=["auto", "vllm", "transformers"], default="auto", help="for a model on this machine")
+    add("--tokenizer", help="a folder or a Hugging Face name; default: the model's, as its server names it")
+    add("--model-name", help="for a server that has several models")
+    add("--timeout", type=_amount(0.001), default=600.0, help="seconds for one request; default: %(default)g")
+    add("--retries", type=_whole(0), default=5, help="of one request; default: %(default)s")
+
+
+def _add_sampling_options(add: Callable[..., Any]) -> None:
+    add("--temperature", type=_amount(0), default=0.0, help="default: 0, which is greedy")
+    add("--seed", type=_whole(0), default=0)
 
 
 def _add_rescoring(subcommands: Any) -> None:
@@ -89,6 +112,10 @@ def _add_rescoring(subcommands: Any) -> None:
     add("first", type=Path, metavar="DIR")
     add("second", type=Path, metavar="DIR")
     add("--json", action="store_true", help="print one JSON object")
+
+    add = _command(subcommands, "report", "write a page about runs or evaluations", commands.report).add_argument
+    add("folders", type=Path, nargs="+", metavar="DIR", help="several are compared")
+    add("--output", type=Path, metavar="FILE.html", help="default: report.html in the first folder")
 
 
 def _add_score_options(add: Callable[..., Any]) -> None:

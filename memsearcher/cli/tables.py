@@ -36,7 +36,14 @@ def evaluation_table(summary: Mapping[str, Any]) -> str:
         notes.append(f"Ended without an answer: {', '.join(unanswered)}.")
     if total["failed"]:
         notes.append("Incomplete: the scores leave out the failed questions.")
-    return "\n".join([_aligned(rows), *notes])
+    return "\n".join([_aligned(rows), *notes, *_causes(summary["datasets"])])
+
+
+def _causes(datasets: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    counts = {name: result["diagnosis"] for name, result in datasets.items()}
+    rows = [["wrong answers", *(cause.replace("_", " ") for cause in next(iter(counts.values())))]]
+    rows += [[name, *map(str, own.values())] for name, own in counts.items() if any(own.values())]
+    return ["", _aligned(rows)] if rows[1:] else []
 
 
 def comparison_table(results: Mapping[str, Mapping[str, Any]]) -> str:

@@ -42,8 +42,16 @@ def write_world(folder: Path, seed: int) -> None:
 
     cut = int(len(keys) * _HELD_OUT_SHARE)
     for split, own_keys in (("held_out", keys[:cut]), ("train", keys[cut:])):
-        pairs = _questions({key: facts[key] for key in own_keys}, _QUESTIONS_OF_EACH_LENGTH[split], rng)
-        rows = ({"id": f"{split}_{n}", "question": q, "golden_answers": [a]} for n, (q, a) in enumerate(pairs))
+        questions = _questions({key: facts[key] for key in own_keys}, _QUESTIONS_OF_EACH_LENGTH[split], rng)
+        rows = (
+            {
+                "id": f"{split}_{n}",
+                "question": text,
+                "golden_answers": [answer],
+                "metadata": {"supporting_titles": towns},
+            }
+            for n, (text, *towns, answer) in enumerate(questions)
+        )
         write_text(folder / f"{split}.jsonl", "".join(map(json_line, rows)))
 
 
@@ -64,13 +72,16 @@ def _state(key: Key, other: str) -> str:
     return FACT.format(year=key[0], relation=key[1], town=key[2], other=other)
 
 
-def _questions(facts: dict[Key, str], count: int, rng: random.Random) -> list[tuple[str, str]]:
+def _questions(facts: dict[Key, str], count: int, rng: random.Random) -> list[list[str]]:
+    """Each is its text, and then the towns on the way to its answer."""
     one_hop, two_hops = [], []
     for (year, first, town), middle in facts.items():
-        one_hop.append((ONE_HOP.format(year=year, first=first, town=town), middle))
+        one_hop.append([ONE_HOP.format(year=year, first=first, town=town), town, middle])
         for second in RELATIONS:
             if answer := facts.get((year, second, middle)):
-                two_hops.append((TWO_HOPS.format(year=year, second=second, first=first, town=town), answer))
+                two_hops.append(
+                    [TWO_HOPS.format(year=year, second=second, first=first, town=town), town, middle, answer]
+                )
     return rng.sample(rng.sample(one_hop, count) + rng.sample(two_hops, count), 2 * count)
 
 

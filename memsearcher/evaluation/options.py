@@ -1,4 +1,4 @@
-"""What `memsearcher eval` is asked to do. `cli/parser.py` explains each field."""
+"""Which agent is to answer, and what `memsearcher eval` is to ask it. `cli/parser.py` explains each field."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,28 +8,32 @@ from memsearcher.service import Patience
 
 
 @dataclass(frozen=True)
-class Options:
+class AgentOptions:
     model: str
     retriever: str | None
-    data: list[str]
-    data_dir: Path
-    out: Path
     agent: str | None
     protocol: str | None
+    max_turns: int | None
     tokenizer: str | None
     model_name: str | None
     engine: Engine
-    limit: int | None
-    max_turns: int | None
-    temperature: float
-    seed: int
-    concurrency: int
     timeout: float
     retries: int
-    judge: str | None
-    judge_model: str | None
-    cjk: bool
 
     @property
     def patience(self) -> Patience:
         return Patience(self.timeout, attempts=1 + self.retries)
+
+
+@dataclass(frozen=True)
+class Options(AgentOptions):
+    data: list[str]
+    data_dir: Path
+    out: Path
+    limit: int | None
+    temperature: float
+    seed: int
+    concurrency: int
+    judge: str | None
+    judge_model: str | None
+    cjk: bool

@@ -1,4 +1,4 @@
-"""The model under evaluation, on this machine or behind a server, and the protocol that it is to meet."""
+"""The model that answers, on this machine or behind a server, and the protocol that it is to meet."""
 
 import importlib.util
 import logging
@@ -13,7 +13,7 @@ from memsearcher.agent.chat import Chat
 from memsearcher.agent.interfaces import Sampler
 from memsearcher.agent.protocol import PROTOCOL_FILE, Protocol
 from memsearcher.errors import UserError
-from memsearcher.evaluation.options import Options
+from memsearcher.evaluation.options import AgentOptions
 from memsearcher.hub import model_folder, tokenizer_folder, weights_fingerprint
 from memsearcher.original.prompts import is_released_model, with_imported_texts
 from memsearcher.samplers.local import EngineSettings, choose_engine, open_sampler
@@ -32,11 +32,11 @@ class Policy:
     start: Callable[[], Sampler]  # Apart, so that all else is checked before any weights load.
 
 
-async def open_policy(options: Options, stack: AsyncExitStack) -> Policy:
+async def open_policy(options: AgentOptions, stack: AsyncExitStack) -> Policy:
     return await _served(options, stack) if "://" in options.model else _local(options, stack)
 
 
-def _local(options: Options, stack: AsyncExitStack) -> Policy:
+def _local(options: AgentOptions, stack: AsyncExitStack) -> Policy:
     import torch
 
     engine, folder = choose_engine(options.engine), model_folder(options.model)
@@ -50,7 +50,7 @@ def _local(options: Options, stack: AsyncExitStack) -> Policy:
     return Policy(chat, identity, lambda: stack.enter_context(closing(open_sampler(settings))))
 
 
-async def _served(options: Options, stack: AsyncExitStack) -> Policy:
+async def _served(options: AgentOptions, stack: AsyncExitStack) -> Policy:
     kind = OpenAISampler if options.model.strip().rstrip("/").endswith("/v1") else SGLangSampler
     server = kind(options.model, options.patience)
     await stack.enter_async_context(server)
@@ -90,7 +90,7 @@ def _served_files(source: str, given_by_user: bool) -> Path | None:
     return None
 
 
-def _choose_protocol(options: Options, folder: Path | None, names: list[str]) -> Protocol:
+def _choose_protocol(options: AgentOptions, folder: Path | None, names: list[str]) -> Protocol:
     """The one named, or the one that the model was trained on, or ours."""
     is_baseline = options.agent not in (None, "memsearcher")
     if options.protocol:

@@ -2,7 +2,7 @@
 
 import json
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -65,10 +65,11 @@ class RowLog:
         self._file.close()
 
 
-def read_log(path: Path) -> Iterator[dict[str, Any]]:
-    """The whole lines of a log, which a run may still be writing."""
+def read_log(path: Path, only: Container[int] | None = None) -> Iterator[dict[str, Any]]:
+    """The whole lines of a log, which a run may still be writing. `only` holds line numbers, from 0."""
     if path.is_file():
         with path.open("rb") as file:
-            for line in file:
-                with suppress(ValueError):
-                    yield json.loads(line)
+            for number, line in enumerate(file):
+                if only is None or number in only:
+                    with suppress(ValueError):
+                        yield json.loads(line)

@@ -73,6 +73,7 @@ def _prediction(question: Question, trajectory: Trajectory) -> dict[str, Any]:
         "id": question.id,
         "question": question.text,
         "golden_answers": question.golden_answers,
+        "supporting_titles": question.supporting_titles,
         "prediction": trajectory.answer or "",
         "stop_reason": trajectory.stop_reason,
         "turns": turns,

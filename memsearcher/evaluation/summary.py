@@ -10,6 +10,7 @@ from typing import Any
 from memsearcher import __version__
 from memsearcher.datasets.benchmarks import BENCHMARKS
 from memsearcher.evaluation import folder as layout
+from memsearcher.evaluation.diagnosis import Cause, diagnose
 from memsearcher.evaluation.row_log import read_log
 from memsearcher.evaluation.statistics import Tally, interval, mean
 from memsearcher.files import read_record, write_record, write_text
@@ -30,11 +31,13 @@ def summarise(out: Path, servers: Mapping[str, str], cjk: bool = False) -> dict[
     datasets: dict[str, dict[str, Any]] = {}
     all_tallies = []
     for folder in sorted(layout.dataset_folders(out), key=lambda folder: order.get(folder.name, len(order))):
-        stored, (tallies, stop_reasons) = read_record(folder / layout.DATASET), _tally(folder, cjk)
+        stored = read_record(folder / layout.DATASET)
+        tallies, stop_reasons, causes = _tally(folder, settings["protocol"], cjk)
         counts = {"n": stored["n"], "failed": stored["n"] - stop_reasons.total(), "scored": tallies["em"].total()}
         if judged:
             counts["unjudged"] = counts["scored"] - tallies[JUDGED].total()
         result = counts | _statistics([tallies], metrics) | {"stop_reasons": dict(stop_reasons), "file": stored["file"]}
+        result["diagnosis"] = {cause.value: causes[cause] for cause in Cause}
         if counts["scored"] and not counts["failed"]:
             lines = (f"{name}: {result[name]}\n" for name in metrics if name != JUDGED or not counts["unjudged"])
             write_text(folder / layout.SCORES, "".join(lines))
@@ -52,16 +55,17 @@ def summarise(out: Path, servers: Mapping[str, str], cjk: bool = False) -> dict[
     return summary
 
 
-def _tally(folder: Path, cjk: bool) -> tuple[Tallies, Counter[str]]:
+def _tally(folder: Path, protocol: Mapping[str, Any], cjk: bool) -> tuple[Tallies, Counter[str], Counter[Cause | None]]:
     tallies: Tallies = defaultdict(Counter)
-    stop_reasons: Counter[str] = Counter()
+    stop_reasons, causes = Counter[str](), Counter[Cause | None]()
     for row in read_log(folder / layout.PREDICTIONS):
         stop_reasons[row["stop_reason"]] += 1
+        causes[diagnose(row, protocol)] += 1
         scores = score_answer(row["prediction"], row["golden_answers"], cjk) if row["golden_answers"] else {}
         for name, value in (scores | _costs(row["turns"])).items():
             tallies[name][value] += 1
     tallies[JUDGED].update(float(row["correct"]) for row in read_log(folder / layout.VERDICTS))
-    return tallies, stop_reasons
+    return tallies, stop_reasons, causes
 
 
 def _costs(turns: list[dict[str, Any]]) -> dict[str, float]:

@@ -1,24 +1,20 @@
 """The search server, with the routes and replies of the authors' retriever and of Search-R1's."""
 
-import hmac
 import socket
 from typing import Annotated, Any
 
-import uvicorn
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
+from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, BeforeValidator, Field
-from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
-from memsearcher import __version__
 from memsearcher.retrieval.batcher import Batcher, Busy
 from memsearcher.retrieval.client import KEY_VARIABLE
 from memsearcher.retrieval.index import Found, Index
 from memsearcher.retrieval.metrics import Metrics
-from memsearcher.service import api_key
 from memsearcher.text import encodable
+from memsearcher.web import guarded_routes, new_app, server_for
 
 # The `original` protocol may ask for this much, and Search-R1 sends a whole step's queries in one request.
 MAX_QUERY_CHARS, MAX_TOP_N, MAX_QUERIES = 32_768, 1_000, 8_192
@@ -51,17 +47,8 @@ class RetrieveRequest(BaseModel):
 
 
 def create_app(index: Index, cache_mb: int = 64) -> FastAPI:
-    # The interactive docs are off because their page loads scripts from the internet.
-    app = FastAPI(title="MemSearcher retriever", version=__version__, docs_url=None, redoc_url=None)
-    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=MAX_BODY_BYTES)
-    key, metrics = api_key(KEY_VARIABLE), Metrics()
-    batcher = Batcher(index.search, cache_mb * 10**6, metrics)
-
-    async def check_key(request: Request) -> None:
-        if not hmac.compare_digest(request.headers.get("Authorization", "").encode(), f"Bearer {key}".encode()):
-            raise HTTPException(401, f"Set {KEY_VARIABLE} to the server's key.", {"WWW-Authenticate": "Bearer"})
-
-    routes = APIRouter(dependencies=[Depends(check_key)] if key else [])
+    app, routes = new_app("MemSearcher retriever", MAX_BODY_BYTES), guarded_routes(KEY_VARIABLE)
+    batcher = Batcher(index.search, cache_mb * 10**6, metrics := Metrics())
 
     async def find(queries: list[str], top_n: int) -> list[Found]:
         if len(queries) * top_n > MAX_PASSAGES:
@@ -116,6 +103,4 @@ def create_app(index: Index, cache_mb: int = 64) -> FastAPI:
 
 def serve(index: Index, listener: socket.socket, cache_mb: int = 64) -> None:
     """Answer on an open socket until the process is told to stop."""
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio sets it only on sockets that it opens.
-    config = uvicorn.Config(create_app(index, cache_mb), log_level="warning", access_log=False, timeout_keep_alive=75)
-    uvicorn.Server(config).run([listener])
+    server_for(create_app(index, cache_mb), listener).run([listener])

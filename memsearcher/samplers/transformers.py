@@ -88,8 +88,12 @@ class TransformersSampler:
         def finish(row: int, completion: Completion) -> None:
             loop.call_soon_threadsafe(resolve, row, completion)
 
+        def is_wanted(row: int) -> bool:
+            return not batch[row][1].cancelled()
+
         try:
-            await loop.run_in_executor(self._thread, _decode, self._model, [request for request, _ in batch], finish)
+            requests = [request for request, _ in batch]
+            await loop.run_in_executor(self._thread, _decode, self._model, requests, finish, is_wanted)
         except Exception as error:
             for _, future in batch:
                 if not future.done():
@@ -97,8 +101,10 @@ class TransformersSampler:
 
 
 @torch.inference_mode()
-def _decode(model: Any, requests: list[Request], finish: Callable[[int, Completion], None]) -> None:
-    """Equal prompts are read once. A row is handed back, and leaves the batch, as soon as it ends."""
+def _decode(
+    model: Any, requests: list[Request], finish: Callable[[int, Completion], None], is_wanted: Callable[[int], bool]
+) -> None:
+    """Equal prompts are read once. A row is handed back, and leaves the batch, as soon as it ends or is cancelled."""
 
     def tensor(values: Any) -> Tensor:
         return torch.tensor(values, device=model.device)
@@ -126,7 +132,7 @@ def _decode(model: Any, requests: list[Request], finish: Callable[[int, Completi
             completion.logprobs.append(logprob)
             if token in request.stop_ids or len(completion.token_ids) == request.max_tokens:
                 finish(index, completion)
-            else:
+            elif is_wanted(index):
                 kept.append(row)
         if not kept:
             return

@@ -29,6 +29,18 @@ def score_answer(prediction: str, golden_answers: Sequence[str], cjk: bool = Fal
     return best
 
 
+def mentions(text: str, name: str) -> bool:
+    """Whether `text` has the words of `name` in a row. Case, punctuation and articles do not count."""
+    text, words = text.casefold(), _words(name.casefold())
+    if not words or not all(word in text for word in words):  # Far quicker, and it settles most.
+        return False
+    return f" {' '.join(words)} " in f" {' '.join(_words(text))} "
+
+
+def _words(text: str) -> list[str]:
+    return [word for word in re.findall(r"\w+", _CJK.sub(r" \g<0> ", text)) if word not in ("a", "an", "the")]
+
+
 def _spaced(text: str) -> str:
     """Full-width forms made plain, no punctuation of any script, and spaces around each CJK character."""
     kept = (sign for sign in unicodedata.normalize("NFKC", text) if not unicodedata.category(sign).startswith("P"))

@@ -19,8 +19,8 @@ from memsearcher.original.prompts import with_imported_texts
 from memsearcher.samplers.tokenizer import load_chat
 from memsearcher.scratch import scratch_folder
 from memsearcher.training.config import Config
-from memsearcher.training.folder import WORLD
 from memsearcher.training.hardware import choose_hardware, settled_precision
+from memsearcher.training.layout import WORLD
 from memsearcher.training.prepare import check_packages, check_retriever_settings, read_data
 
 _GB = 1e9
@@ -110,7 +110,9 @@ class _Doctor:
         nearest = next(own for own in (config.save_path, *config.save_path.parents) if own.exists())
         free = shutil.disk_usage(nearest).free
         self.figures |= {"checkpoint_gb": needs.checkpoint / _GB, "disk_gb": needed / _GB}
-        told = f"About {needed / _GB:.1f} GB, at {needs.checkpoint / _GB:.1f} GB a checkpoint; {free / _GB:.0f} GB free."
+        told = (
+            f"About {needed / _GB:.1f} GB, at {needs.checkpoint / _GB:.1f} GB a checkpoint; {free / _GB:.0f} GB free."
+        )
         if needed > free:
             raise UserError(f"{told} Lower keep_last, or choose another save_path.")
         return told

@@ -14,10 +14,18 @@ from memsearcher.files import FORMAT_VERSION, flush_to_disk, json_line, locked, 
 from memsearcher.learning.checkpoints import PARTIAL, saved_steps
 from memsearcher.settings import CONFIGS, flatten
 from memsearcher.training.config import Config, config_yaml
-
-CONFIG, METRICS, VALIDATION, SUMMARY = "config.yaml", "metrics.jsonl", "validation.jsonl", "summary.json"
-WORLD, INDEX, WARM_START, ROLLOUTS, EVALUATION = "world", "index", "sft", "rollout", "eval"
-WEIGHTS_IN_TRANSIT = ".weights"
+from memsearcher.training.layout import (
+    CONFIG,
+    EVALUATION,
+    INDEX,
+    METRICS,
+    ROLLOUTS,
+    SUMMARY,
+    VALIDATION,
+    WARM_START,
+    WEIGHTS_IN_TRANSIT,
+    WORLD,
+)
 
 # Prefixes of keys. These say how a run is carried out or reported, not what it learns.
 _FREE_ON_RESUME = (
@@ -65,12 +73,6 @@ class StepLog:
         with self._path.open("a") as file:
             file.write(json_line({"step": step, "format_version": FORMAT_VERSION, **values}))
         flush_to_disk(self._path)
-
-
-def rollout_files(run: Path) -> dict[int, Path]:
-    """By step, in order."""
-    numbers = ((file.stem.removeprefix("step_"), file) for file in (run / ROLLOUTS).glob("step_*.jsonl"))
-    return dict(sorted((int(number), file) for number, file in numbers if number.isdecimal()))
 
 
 def _check_contents(run: Path, settings: dict[str, Any]) -> None:

@@ -15,8 +15,8 @@ from memsearcher.evaluation.summary import summarise
 from memsearcher.hub import weights_fingerprint
 from memsearcher.training.config import Config
 from memsearcher.training.crew import Crew
-from memsearcher.training.folder import EVALUATION
 from memsearcher.training.keeper import Keeper
+from memsearcher.training.layout import EVALUATION
 from memsearcher.training.prepare import Setup
 from memsearcher.training.recorder import Recorder
 

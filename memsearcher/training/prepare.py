@@ -20,8 +20,9 @@ from memsearcher.retrieval.embedded import embedded_retriever
 from memsearcher.retrieval.manifest import Manifest
 from memsearcher.samplers.tokenizer import load_chat
 from memsearcher.training.config import Config
-from memsearcher.training.folder import INDEX, WORLD, claim_folder
+from memsearcher.training.folder import claim_folder
 from memsearcher.training.hardware import Hardware, choose_hardware
+from memsearcher.training.layout import INDEX, WORLD
 from memsearcher.training.stopping import interruptible
 
 log = logging.getLogger(__name__)

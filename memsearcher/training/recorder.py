@@ -11,8 +11,9 @@ from memsearcher.files import FORMAT_VERSION, json_line, write_text
 from memsearcher.progress import Progress
 from memsearcher.training import health
 from memsearcher.training.config import Config
-from memsearcher.training.folder import METRICS, ROLLOUTS, VALIDATION, StepLog, rollout_files
+from memsearcher.training.folder import StepLog
 from memsearcher.training.group import Group
+from memsearcher.training.layout import METRICS, ROLLOUTS, VALIDATION, rollout_files
 from memsearcher.training.loggers import LOGGERS
 
 log = logging.getLogger(__name__)

@@ -9,12 +9,14 @@ from memsearcher.hub import model_folder
 from memsearcher.learning.checkpoints import step_folder
 from memsearcher.learning.export import is_merged, merge
 from memsearcher.original.prompts import with_imported_texts
+from memsearcher.training.card import write_card
 from memsearcher.training.config import Config
-from memsearcher.training.folder import WARM_START, claim_folder, rollout_files
+from memsearcher.training.folder import claim_folder
 from memsearcher.training.group import describe, read_attempts
 from memsearcher.training.grpo import every_context, score
 from memsearcher.training.hardware import choose_hardware
 from memsearcher.training.keeper import Keeper, last_whole_step
+from memsearcher.training.layout import WARM_START, rollout_files
 from memsearcher.training.learners import Learners
 from memsearcher.training.recorder import Recorder
 from memsearcher.training.stopping import interruptible, uninterrupted
@@ -56,4 +58,5 @@ def replay(source: Path, config: Config) -> Path:
                         keeper.finish(step)
             if not is_merged(final := step_folder(run, steps.stop - 1)):
                 merge(final)
+                write_card(final)
     return final

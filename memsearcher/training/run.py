@@ -10,12 +10,13 @@ from memsearcher.files import write_record
 from memsearcher.learning.checkpoints import step_folder
 from memsearcher.learning.export import is_merged, merge
 from memsearcher.training.batches import Batches
+from memsearcher.training.card import write_card
 from memsearcher.training.config import Config
 from memsearcher.training.crew import Crew
-from memsearcher.training.folder import SUMMARY
 from memsearcher.training.grpo import run_grpo
 from memsearcher.training.held_out import HeldOut
 from memsearcher.training.keeper import Keeper, last_whole_step, stored_progress
+from memsearcher.training.layout import SUMMARY
 from memsearcher.training.learners import Learners, restarting
 from memsearcher.training.prepare import Setup, prepare
 from memsearcher.training.recorder import Recorder
@@ -66,6 +67,7 @@ def _train_from_checkpoint(config: Config, setup: Setup, start: Path) -> dict[st
         if not is_merged(final):
             merge(final)
         after = held_out.evaluate(final, "after", load=True)
+        write_card(final)
 
     summary: dict[str, Any] = {"steps": last, "model": str(final), "best_step": keeper.best}
     for stage, result in (("before", before), ("after", after)):

@@ -12,10 +12,12 @@ from memsearcher.learning.packing import Sample
 from memsearcher.progress import Progress
 from memsearcher.retrieval.client import SearchClient
 from memsearcher.training.batches import batch_from
+from memsearcher.training.card import write_card
 from memsearcher.training.config import Config, SFTSettings
 from memsearcher.training.demonstrations import demonstrate
-from memsearcher.training.folder import METRICS, WARM_START, StepLog
+from memsearcher.training.folder import StepLog
 from memsearcher.training.keeper import Keeper, last_whole_step
+from memsearcher.training.layout import METRICS, WARM_START
 from memsearcher.training.learners import Learners, restarting
 from memsearcher.training.prepare import Setup
 from memsearcher.training.stopping import uninterrupted, wait_out
@@ -35,6 +37,7 @@ def warm_start(config: Config, setup: Setup) -> Path:
         restarting(config, folder.parent, lambda: _imitate(config, setup, demonstrations))
     if not is_merged(folder):
         merge(folder)
+        write_card(folder)
     return folder
 
 

@@ -24,7 +24,7 @@ sys.path.insert(1, str(Path(__file__).resolve().parents[2]))  # So that it runs 
 
 import torch
 from learner_baseline import BaselineLearner
-from transformers import AutoModelForCausalLM, Qwen2Config
+from paper_shape import DEVICE, PASSAGES, PRECISION, PROMPT, QUESTION, REPLY, ROLLOUTS, SHAPES, write_model
 
 from memsearcher.agent.trajectory import Context
 from memsearcher.learning.advantages import group_advantages
@@ -32,17 +32,9 @@ from memsearcher.learning.learner import Learner
 from memsearcher.learning.packing import Sample, pack_update, split_updates
 from memsearcher.learning.settings import LearnerSettings, LossSettings
 
-PROMPT, QUESTION, PASSAGES, REPLY = 480, 20, 750, 100
-ROLLOUTS, UPDATES = 5, 4
-FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size".split()
-SHAPES = {
-    "cuda": (2048, 11008, 36, 16, 2, 151_936),
-    "cpu": (512, 2752, 2, 8, 1, 2304),  # A quarter as wide, with the head again a tenth of the arithmetic.
-    "thin": (64, 344, 1, 2, 1, 128),  # Beside so little arithmetic, a cost that outgrows the tokens stands out.
-}
+UPDATES = 4
 EXACT = LossSettings(clip=0.2, dual_clip=3.0, kl_coef=0.001, kl_clamp=10.0, entropy_coef=0.001, denominator="tokens")
 FAST = replace(EXACT, skip_tied_groups=True, old_policy="sampler")
-DEVICE, PRECISION = ("cuda", "bfloat16") if torch.cuda.is_available() else ("cpu", "float32")
 
 Groups = list[list[Sample]]
 
@@ -74,14 +66,6 @@ def make_groups(count: int, vocabulary: int, ties: bool = True) -> Groups:
 
 def settings_for(groups: Groups, tokens: int) -> LearnerSettings:
     return LearnerSettings(1e-6, 0.01, 1.0, round(sum(map(len, groups)) / UPDATES), tokens, True, 3)
-
-
-def write_model(folder: Path, shape: tuple[int, ...]) -> Path:
-    torch.manual_seed(0)
-    config = Qwen2Config(**dict(zip(FIELDS, shape, strict=True)), tie_word_embeddings=True)
-    with torch.device(DEVICE):
-        AutoModelForCausalLM.from_config(config, dtype=getattr(torch, PRECISION)).save_pretrained(folder)
-    return folder
 
 
 def timed(model: Path, groups: Groups, loss: LossSettings | None, tokens: int, profile: bool) -> dict[str, float]:
@@ -154,10 +138,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model = apart(write_model, Path(scratch, "model"), shape)
         for name, (own, loss) in runs.items():
-            result, parts = (
-                apart(timed, model, own, loss, tokens, arguments.profile),
-                arithmetic(shape, own, loss, tokens),
-            )
+            result = apart(timed, model, own, loss, tokens, arguments.profile)
+            parts = arithmetic(shape, own, loss, tokens)
             result |= {"tflop": sum(parts.values()) / 1e12, "tokens_per_second": figures["tokens"] / result["seconds"]}
             result |= {f"{part}_share": value / sum(parts.values()) for part, value in parts.items()}
             result["tflop_per_second"] = result["tflop"] / result["seconds"]

@@ -1,0 +1,55 @@
+"""What `ask` and `serve` do and print."""
+
+import asyncio
+import json
+from argparse import Namespace
+from dataclasses import fields
+from typing import Any
+
+from memsearcher.cli.tables import printable
+from memsearcher.errors import UserError
+
+_UNTRAINED = "A model that was not trained for this may not keep the format: try a larger one, or --agent rag."
+_WHY_NO_ANSWER = {
+    "no_answer": f"its reply held neither a search nor a \\boxed{{}} answer. {_UNTRAINED}",
+    "reply_cut": f"its reply reached the token limit. {_UNTRAINED}",
+    "no_memory": f"it wrote no memory after a search. {_UNTRAINED}",
+    "overflow": "its context grew too long.",
+    "out_of_turns": "it was still searching on its last turn. Raise --max-turns to let it go on.",
+}
+
+
+def ask(arguments: Namespace) -> None:
+    from memsearcher.serving.api import MemSearcher
+
+    if not arguments.question.strip():
+        raise UserError("The question is blank. Write one.")
+    show = None if arguments.json else lambda event: print(printable(str(event)), flush=True)
+    with MemSearcher(**_agent_options(arguments)) as agent:
+        answer = agent.ask(arguments.question, on_event=show, temperature=arguments.temperature, seed=arguments.seed)
+    if arguments.json:
+        texts = {kind: [event.text for event in answer.events if event.kind == kind] for kind in ("search", "memory")}
+        result = {"question": arguments.question, "answer": answer.text, "stop_reason": answer.stop_reason}
+        result |= {"queries": texts["search"], "memories": texts["memory"]}
+        result |= {"sources": [own.title for own in answer.sources], "source_ids": [own.id for own in answer.sources]}
+        print(json.dumps(result))
+    elif answer.text is None:
+        print(f"\nThe agent gave no answer: {_WHY_NO_ANSWER[answer.stop_reason]}")
+    else:
+        sources = [f"  [{own.id}] {own.title}: {' '.join(own.text.split()):.100}" for own in answer.sources]
+        print(printable("\n".join([f"\nAnswer: {answer.text}", "Sources:" if sources else "No sources.", *sources])))
+
+
+def serve(arguments: Namespace) -> None:
+    from memsearcher.serving.api import AsyncMemSearcher
+    from memsearcher.serving.server import serve
+    from memsearcher.web import listen
+
+    with listen(arguments.host, arguments.port) as listener:
+        asyncio.run(serve(AsyncMemSearcher(**_agent_options(arguments)), listener, arguments.concurrency))
+
+
+def _agent_options(arguments: Namespace) -> dict[str, Any]:
+    from memsearcher.evaluation.options import AgentOptions
+
+    return {field.name: getattr(arguments, field.name) for field in fields(AgentOptions)}

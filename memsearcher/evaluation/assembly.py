@@ -1,0 +1,39 @@
+"""Joining a policy to a retriever, for `eval`, `ask` and `serve` alike."""
+
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any
+
+from memsearcher.agent.loop import Agent
+from memsearcher.agent.trajectory import Passage
+from memsearcher.errors import UserError
+from memsearcher.evaluation.options import AgentOptions
+from memsearcher.evaluation.policy import Policy
+from memsearcher.retrieval.client import SEARCH_SECONDS, SearchClient, check_retriever
+from memsearcher.retrieval.embedded import embedded_retriever
+from memsearcher.retrieval.manifest import Manifest
+from memsearcher.service import Patience
+
+
+def describe_retriever(options: AgentOptions) -> dict[str, Any] | None:
+    """A quick check, to come before anything loads. None if the agent does not search."""
+    if options.agent == "direct":
+        return None
+    if not (retriever := options.retriever):
+        raise UserError("Give --retriever a URL or an index folder. Only --agent direct needs none.")
+    return check_retriever(retriever) if "://" in retriever else Manifest.load(Path(retriever).expanduser()).describe()
+
+
+async def start_agent(policy: Policy, options: AgentOptions, stack: AsyncExitStack) -> Agent:
+    """Serves an index folder and loads the weights, for as long as `stack` is open."""
+    if options.agent == "direct" or not (url := options.retriever):
+        return Agent(policy.chat, policy.start(), _NoSearcher())
+    url = url if "://" in url else stack.enter_context(embedded_retriever(Path(url).expanduser()))
+    patience = Patience(min(options.timeout, SEARCH_SECONDS), options.patience.attempts)
+    searcher = await stack.enter_async_context(SearchClient(url, patience))
+    return Agent(policy.chat, policy.start(), searcher)
+
+
+class _NoSearcher:
+    async def search(self, query: str, top_n: int) -> list[Passage]:
+        raise AssertionError("The direct agent does not search.")

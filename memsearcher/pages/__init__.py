@@ -1,0 +1,43 @@
+"""Pages that hold all that they need. Their data is JSON, which their scripts only ever show as text."""
+
+import base64
+import hashlib
+import html
+import json
+from importlib.resources import files
+from typing import Any
+
+_PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<link rel="icon" href="data:,">
+<title>{title}</title>
+<style>{style}</style>
+<main><h1>{title}</h1><noscript>This page needs JavaScript.</noscript></main>
+<script type="application/json" id="data">{data}</script>
+<script>{library}</script>
+<script type="module">{script}</script>
+</html>
+"""
+
+
+def page(title: str, name: str, data: Any, library: str = "") -> str:
+    """`name` is that of the page's script in this folder. No other script can run, and nothing loads from elsewhere."""
+    style, shared, own = (
+        files(__name__).joinpath(file).read_text("utf-8") for file in ("style.css", "turns.js", f"{name}.js")
+    )
+    hashes = " ".join(f"'sha256-{_sha256(script)}'" for script in (library, shared + own))
+    return _PAGE.format(
+        policy=f"default-src 'none'; script-src {hashes}; style-src 'unsafe-inline'; img-src data:; connect-src 'self'",
+        title=html.escape(title),
+        style=style,
+        data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+        library=library,
+        script=shared + own,
+    )
+
+
+def _sha256(text: str) -> str:
+    return base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()

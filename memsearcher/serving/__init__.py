@@ -1,0 +1,1 @@
+"""A trained agent at work: the Python API, and the web service."""

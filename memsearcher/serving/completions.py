@@ -1,0 +1,120 @@
+"""One question and its answer, in the shapes of OpenAI's chat completions."""
+
+import asyncio
+import json
+import time
+import uuid
+from collections.abc import AsyncGenerator
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field
+
+from memsearcher.agent.trajectory import StopReason
+from memsearcher.errors import ServiceError
+from memsearcher.serving.api import AsyncMemSearcher, Watcher
+from memsearcher.serving.results import Answer, Event, event_fields, passage_fields
+from memsearcher.text import encodable
+
+MODEL = "memsearcher"
+
+_Text = Annotated[str, BeforeValidator(lambda text: encodable(text) if type(text) is str else text)]
+_CUT_SHORT = (StopReason.REPLY_CUT, StopReason.OVERFLOW, StopReason.OUT_OF_TURNS)
+
+
+class _Part(BaseModel):
+    type: Literal["text"]
+    text: _Text
+
+
+class _Message(BaseModel):
+    role: str
+    content: _Text | list[_Part] | None = None
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool = False
+
+
+class ChatRequest(BaseModel):
+    """Other fields, the model's name among them, are accepted and have no effect."""
+
+    messages: list[_Message]
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    seed: int | None = None
+    n: Literal[1] | None = None
+
+    @property
+    def question(self) -> str:
+        """The last user message. The agent has its own system prompt, and no history."""
+        content = next((message.content for message in reversed(self.messages) if message.role == "user"), None) or ""
+        return (content if isinstance(content, str) else "\n".join(part.text for part in content)).strip()
+
+
+class Completion:
+    def __init__(self, agent: AsyncMemSearcher, request: ChatRequest) -> None:
+        self._agent, self._request, self._id = agent, request, uuid.uuid4()
+        self._head = {"id": f"chatcmpl-{self._id.hex}", "created": int(time.time()), "model": MODEL}
+        self._memory = ""
+
+    async def whole(self) -> dict[str, Any]:
+        answer = await self._ask(None)
+        trace = "".join(f"{event}\n" for event in answer.events)
+        message = {"role": "assistant", "content": answer.text or "", "reasoning_content": trace}
+        choices = [{"index": 0, "message": message, "finish_reason": _finish_reason(answer)}]
+        details = _ending(answer) | {"events": list(map(self._describe, answer.events))}
+        return self._head | {"object": "chat.completion", "choices": choices, "usage": _usage(answer), MODEL: details}
+
+    async def chunks(self) -> AsyncGenerator[str]:
+        """Server-sent events: a chunk for each of the agent's events, and then the answer."""
+        events: asyncio.Queue[Event | None] = asyncio.Queue()
+        work = asyncio.create_task(self._ask(events.put_nowait))
+        work.add_done_callback(lambda _: events.put_nowait(None))
+        try:
+            yield self._chunk({"role": "assistant", "content": ""})
+            while event := await events.get():
+                yield self._chunk({"reasoning_content": f"{event}\n"}, memsearcher={"events": [self._describe(event)]})
+            answer = await work
+            yield self._chunk({"content": answer.text or ""}, _finish_reason(answer), memsearcher=_ending(answer))
+            if self._request.stream_options and self._request.stream_options.include_usage:
+                yield self._chunk({}, choices=[], usage=_usage(answer))
+            yield "data: [DONE]\n\n"
+        except ServiceError as fault:
+            yield f"data: {json.dumps(error_body(502, str(fault)))}\n\n"
+        finally:
+            work.cancel()
+
+    async def _ask(self, on_event: Watcher | None) -> Answer:
+        request = self._request
+        seed = self._id.int if request.seed is None else request.seed
+        return await self._agent.ask(
+            request.question, on_event=on_event, temperature=request.temperature or 0, seed=seed
+        )
+
+    def _chunk(self, delta: dict[str, str], finish_reason: str | None = None, **fields: Any) -> str:
+        choices = [{"index": 0, "delta": delta, "finish_reason": finish_reason}]
+        return f"data: {json.dumps(self._head | {'object': 'chat.completion.chunk', 'choices': choices} | fields)}\n\n"
+
+    def _describe(self, event: Event) -> dict[str, Any]:
+        fields = event_fields(event, self._memory)
+        self._memory = event.text if event.kind == "memory" else self._memory
+        return fields
+
+
+def error_body(status: int, message: str) -> dict[str, Any]:
+    kind = {401: "authentication_error", 429: "rate_limit_error", 502: "server_error"}.get(status)
+    return {"error": {"message": message, "type": kind or "invalid_request_error", "param": None, "code": None}}
+
+
+def _finish_reason(answer: Answer) -> str:
+    return "length" if answer.stop_reason in _CUT_SHORT else "stop"
+
+
+def _ending(answer: Answer) -> dict[str, Any]:
+    return {"stop_reason": answer.stop_reason, "sources": list(map(passage_fields, answer.sources))}
+
+
+def _usage(answer: Answer) -> dict[str, int]:
+    counts = {"prompt_tokens": answer.prompt_tokens, "completion_tokens": answer.generated_tokens}
+    return counts | {"total_tokens": sum(counts.values())}

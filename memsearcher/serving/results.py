@@ -1,0 +1,80 @@
+"""What a caller sees of an attempt: its events as they happen, and then the answer."""
+
+import difflib
+import re
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from memsearcher.agent.episode import Happening
+from memsearcher.agent.trajectory import Passage, Reply, Search, Trajectory
+from memsearcher.scoring.metrics import mentions
+
+
+@dataclass(frozen=True)
+class Event:
+    turn: int  # From 1.
+    kind: Literal["thought", "search", "bad_call", "memory"]
+    text: str  # The thought, the query, what was wrong with the call, or the whole new memory.
+    passages: tuple[Passage, ...] = ()  # What a search found.
+
+    def __str__(self) -> str:
+        found = "".join(f"\n    {passage.title or passage.id}" for passage in self.passages)
+        return f"{self.turn}. {self.kind.replace('_', ' ').capitalize()}: {' '.join(self.text.split())}{found}"
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str | None  # None unless `stop_reason` is "answered".
+    stop_reason: str
+    sources: tuple[Passage, ...]
+    events: tuple[Event, ...]
+    prompt_tokens: int
+    generated_tokens: int
+
+    @classmethod
+    def of(cls, trajectory: Trajectory, events: list[Event]) -> Self:
+        replies = [reply for turn in trajectory.turns for reply in turn.replies]
+        tokens = sum(reply.prompt_tokens for reply in replies), sum(reply.tokens for reply in replies)
+        sources = () if trajectory.answer is None else _sources(trajectory.answer, events)
+        return cls(trajectory.answer, str(trajectory.stop_reason), sources, tuple(events), *tokens)
+
+
+def as_event(turn: int, happening: Happening) -> Event | None:
+    match happening:
+        case Reply(text=text):
+            prose = re.sub(r"<(tool_call|memory)>.*?</\1>|</?think>", " ", text, flags=re.DOTALL).strip()
+            return Event(turn, "thought", prose) if prose else None
+        case Search(error=None):
+            return Event(turn, "search", happening.query or "", tuple(happening.passages))
+        case Search():
+            return Event(turn, "bad_call", happening.error or "")
+        case _:
+            return Event(turn, "memory", happening)
+
+
+def event_fields(event: Event, memory_before: str) -> dict[str, Any]:
+    """As JSON, for the pages and the server's clients."""
+    fields = vars(event) | {"passages": list(map(passage_fields, event.passages))}
+    return fields | ({"diff": _diff(memory_before, event.text)} if event.kind == "memory" else {})
+
+
+def passage_fields(passage: Passage) -> dict[str, str]:
+    return {"id": passage.id, "title": passage.title, "text": passage.text}
+
+
+def _diff(before: str, after: str) -> list[tuple[str, str]]:
+    """Runs of words, each "kept", "dropped" or "added"."""
+    old, new = (re.findall(r"\s*(?:\w+|\S)", text) for text in (before, after))
+    matcher = difflib.SequenceMatcher(None, *([word.strip() for word in own] for own in (old, new)))
+    runs = []
+    for change, old_start, old_end, start, end in matcher.get_opcodes():
+        runs += [] if change == "equal" else [("dropped", "".join(old[old_start:old_end]))]
+        runs.append(("kept" if change == "equal" else "added", "".join(new[start:end])))
+    return [run for run in runs if run[1]]
+
+
+def _sources(answer: str, events: list[Event]) -> tuple[Passage, ...]:
+    """The passages that mention the answer, or whose title the last memory does. If there are none, all of them."""
+    found = dict.fromkeys(passage for event in events for passage in event.passages)
+    memory = next((event.text for event in reversed(events) if event.kind == "memory"), "")
+    return tuple(own for own in found if mentions(own.contents, answer) or mentions(memory, own.title)) or tuple(found)

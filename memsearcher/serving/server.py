@@ -1,0 +1,111 @@
+"""The agent behind OpenAI's chat routes, with a page on which to ask."""
+
+import asyncio
+import ipaddress
+import json
+import logging
+import socket
+from contextlib import aclosing
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, StreamingResponse
+from starlette.exceptions import HTTPException
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.types import Receive, Scope, Send
+
+from memsearcher.errors import ServiceError
+from memsearcher.pages import page
+from memsearcher.service import api_key
+from memsearcher.serving.api import AsyncMemSearcher
+from memsearcher.serving.completions import MODEL, ChatRequest, Completion, error_body
+from memsearcher.web import guarded_routes, new_app, server_for
+
+log = logging.getLogger(__name__)
+
+KEY_VARIABLE = "MEMSEARCHER_SERVE_API_KEY"
+MAX_QUESTION_CHARS, MAX_BODY_BYTES = 10_000, 2**20
+
+
+def create_app(agent: AsyncMemSearcher, concurrency: int) -> FastAPI:
+    app, routes = new_app("MemSearcher", MAX_BODY_BYTES), guarded_routes(KEY_VARIABLE)
+    slots, html = asyncio.Semaphore(concurrency), page("MemSearcher", "ask", {"needs_key": bool(routes.dependencies)})
+
+    @routes.post("/v1/chat/completions")
+    async def complete(request: ChatRequest) -> Response:
+        if not 0 < len(request.question) <= MAX_QUESTION_CHARS:
+            return _error(400, f"The last user message must be a question of 1 to {MAX_QUESTION_CHARS:,} characters.")
+        return _Answering(Completion(agent, request), bool(request.stream), slots)
+
+    @routes.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [{"id": MODEL, "object": "model", "created": 0, "owned_by": MODEL}]}
+
+    @app.get("/", include_in_schema=False)
+    async def home() -> HTMLResponse:
+        return HTMLResponse(html)
+
+    @app.exception_handler(RequestValidationError)
+    async def refuse(_: Request, error: RequestValidationError) -> Response:
+        return _error(400, "; ".join(f"{'.'.join(map(str, own['loc']))}: {own['msg']}" for own in error.errors()[:3]))
+
+    @app.exception_handler(HTTPException)
+    async def restate(_: Request, error: HTTPException) -> Response:
+        return _error(error.status_code, error.detail, error.headers)
+
+    app.include_router(routes)
+    return app
+
+
+async def serve(agent: AsyncMemSearcher, listener: socket.socket, concurrency: int) -> None:
+    """Open the agent, and answer until the process is told to stop."""
+    app, (host, port) = create_app(agent, concurrency), listener.getsockname()
+    if not api_key(KEY_VARIABLE):
+        if ipaddress.ip_address(host).is_loopback:  # A web page could otherwise reach it, by a name that points here.
+            app.add_middleware(TrustedHostMiddleware, allowed_hosts=[host, "localhost"])
+        else:
+            log.warning("Anyone who can reach this port can use the agent. Set %s to ask for a key.", KEY_VARIABLE)
+    async with agent:
+        log.info("Ask at http://%s:%d, or give an OpenAI client that URL with /v1", host, port)
+        await server_for(app, listener, timeout_graceful_shutdown=5).serve([listener])
+
+
+class _Answering(Response):
+    """Does its work while it is being sent, so that a closed connection can cancel it."""
+
+    def __init__(self, completion: Completion, stream: bool, slots: asyncio.Semaphore) -> None:
+        super().__init__()
+        self._completion, self._stream, self._slots = completion, stream, slots
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._slots.locked():
+            busy = _error(429, "The server is answering as many questions as it may.", {"Retry-After": "2"})
+            return await busy(scope, receive, send)
+        async with self._slots, asyncio.TaskGroup() as tasks:
+            work = tasks.create_task(self._respond(scope, receive, send))
+            listening = tasks.create_task(_until_closed(receive))
+            work.add_done_callback(lambda _: listening.cancel())
+            listening.add_done_callback(lambda _: work.cancel())
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._stream:
+            async with aclosing(self._completion.chunks()) as chunks:
+                stream = StreamingResponse(
+                    chunks, headers={"Cache-Control": "no-store"}, media_type="text/event-stream"
+                )
+                return await stream.stream_response(send)
+        try:
+            response = Response(json.dumps(await self._completion.whole()), media_type="application/json")
+        except ServiceError as fault:
+            response = _error(502, str(fault))
+        await response(scope, receive, send)
+
+
+async def _until_closed(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def _error(status: int, message: str, headers: Any = None) -> Response:
+    return Response(json.dumps(error_body(status, message)), status, headers, "application/json")
