@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import subprocess
 import sys
 import time
@@ -11,8 +12,10 @@ import pyarrow.parquet
 import pytest
 import torch
 from filelock import FileLock
+from playwright.sync_api import expect
 from safetensors.torch import load_file
 from support import look_alike
+from support.browser import opened
 from support.commands import (
     MEMSEARCHER,
     ROOT,
@@ -58,6 +61,32 @@ def test_every_step_is_logged_everywhere(demo):
     events = EventAccumulator(str(demo / "tensorboard/memsearcher/run")).Reload().Tensors("reward")
     assert [event.step for event in events] == [1, 2, 3, 4]
     assert "GRPO 4/4" in (console := (demo.parent / "console").read_text()) and " left" in console
+
+
+def test_the_report_has_the_curves_and_a_group_with_its_advantages(demo):
+    rewards = [line["reward"] for line in read_jsonl(demo / "metrics.jsonl")]
+    rows = read_jsonl(demo / "rollout/step_4.jsonl")
+    group = next(row["group"] for row in rows if row["advantage"])
+    with opened((demo / "report.html").as_uri(), width=375) as page:
+        expect(page.locator("main[data-ready] table").first).to_contain_text("after GRPO")
+        assert page.get_by_label("Reward by step").evaluate("chart => chart.data[0].y") == rewards
+        page.get_by_label("Step", exact=True).select_option(label="step 4")
+        shown = [float(text.split()[1]) for text in page.locator(".attempt > b").all_text_contents()]
+    assert shown == pytest.approx(sorted(row["advantage"] for row in rows if row["group"] == group)[::-1], abs=0.006)
+
+
+def test_the_model_card_has_the_recipe_and_the_results_and_keeps_edits(demo, tmp_path, cli):
+    card = (demo / "global_step_4/README.md").read_text()
+    em = json.loads((demo / "summary.json").read_text())["em_after"]
+    assert (
+        next(line for line in card.splitlines() if "held_out" in line).split(" | ")[3].startswith(f"{100 * em:.1f} [")
+    )
+    assert "group_size: 8" in card and str(demo.parent) not in card
+    copy = shutil.copytree(demo, tmp_path / "run")
+    (copy / "global_step_4/README.md").write_text(edited := card.replace("Recipe", "My recipe"))
+    cli("merge", copy).ok()
+    assert (copy / "global_step_4/README.md").read_text() == edited
+    assert "did not evaluate this step" in (copy / "global_step_2/README.md").read_text()
 
 
 def test_eval_of_the_export_gives_the_run_s_own_result(demo, tmp_path, cli):

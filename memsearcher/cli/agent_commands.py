@@ -29,7 +29,11 @@ def ask(arguments: Namespace) -> None:
         answer = agent.ask(arguments.question, on_event=show, temperature=arguments.temperature, seed=arguments.seed)
     if arguments.json:
         texts = {kind: [event.text for event in answer.events if event.kind == kind] for kind in ("search", "memory")}
-        result = {"question": arguments.question, "answer": answer.text, "stop_reason": answer.stop_reason}
+        result: dict[str, Any] = {
+            "question": arguments.question,
+            "answer": answer.text,
+            "stop_reason": answer.stop_reason,
+        }
         result |= {"queries": texts["search"], "memories": texts["memory"]}
         result |= {"sources": [own.title for own in answer.sources], "source_ids": [own.id for own in answer.sources]}
         print(json.dumps(result))

@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -32,7 +32,8 @@ def describe_evaluation(out: Path, max_trajectories: int) -> dict[str, Any]:
     """Only the sampled lines are parsed. Folders with the same questions get the same sample."""
     summary = read_record(out / SUMMARY)
     settings, results, trajectories = summary["settings"], summary["datasets"], []
-    protocol, lengths, room = settings["protocol"], defaultdict(list), max_trajectories
+    protocol, room = settings["protocol"], max_trajectories
+    lengths: dict[int, list[int]] = defaultdict(list)
     for place, name in enumerate(sorted(results, key=lambda name: results[name]["n"])):  # Small ones leave their room.
         result, file = results[name], out / name / PREDICTIONS
         if "diagnosis" not in result:  # An earlier release wrote this summary.
@@ -91,9 +92,9 @@ def _events(turns: Sequence[Row], protocol: Mapping[str, Any]) -> list[dict[str,
     return shown
 
 
-def _happenings(turn: Row) -> Iterator[Happening]:
+def _happenings(turn: Row) -> list[Happening]:
     """In their order. A baseline's own search, which no call asked for, comes before the reply."""
     replies = [Reply(**reply) for reply in turn["replies"]]
     searches = [Search(**own | {"passages": [Passage(**p) for p in own["passages"]]}) for own in turn["searches"]]
     first = int(any(search.call or search.error for search in searches))
-    yield from (*replies[:first], *searches, *replies[first:])
+    return [*replies[:first], *searches, *replies[first:]]

@@ -23,6 +23,8 @@ T = TypeVar("T")
 Place = str | os.PathLike[str]
 Watcher = Callable[[Event], object]
 
+_NOT_OPEN = "The agent is not open. Ask inside its `with` or `async with` block."
+
 
 class AsyncMemSearcher:
     """Use it with `async with`. The arguments are the flags of `memsearcher ask`. Questions may be asked at once."""
@@ -66,7 +68,7 @@ class AsyncMemSearcher:
     ) -> Answer:
         """`on_event` is called as each thought, search and memory happens. Cancelling this ends the work."""
         if self._agent is None:
-            raise UserError("The agent is not open. Ask inside its `with` or `async with` block.")
+            raise UserError(_NOT_OPEN)
         if not question.strip():
             raise UserError("The question is blank. Write one.")
         events: list[Event] = []
@@ -107,7 +109,8 @@ class MemSearcher:
 
     def _wait_for(self, work: Coroutine[Any, Any, T]) -> T:
         if self._loop is None or self._loop.is_closed():
-            return asyncio.run(work)  # Which says that the agent is not open.
+            work.close()
+            raise UserError(_NOT_OPEN)
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
             return future.result()

@@ -76,3 +76,5 @@ def test_the_demo_still_learns(tmp_path, warm_start, saving):
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     print(saving, summary["em_before"], summary["em_after"])
     assert summary["em_before"] < 0.35 and summary["em_after"] > 0.8
+    before, after = (summary[stage]["datasets"]["held_out"]["diagnosis"] for stage in ("before", "after"))
+    assert before["not_written"] + before["forgotten"] > 4 * (after["not_written"] + after["forgotten"])

@@ -1,0 +1,31 @@
+"""Headless Chromium, and text that must stay text."""
+
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+HOSTILE = "=1+1 </script><img src=x onerror=window.hacked=1><a href=x>\x1b]0;title\x07\x1b[2J"
+_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+
+
+@contextmanager
+def opened(url, width=1200):
+    """On leaving, it checks that the page had no error, made no element out of text, and loaded nothing else."""
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("chromium is not installed")
+    with sync_playwright() as playwright:
+        flags = [*_QUIET, "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        page = playwright.chromium.launch(executable_path=program, args=flags).new_page(
+            viewport={"width": width, "height": 800}
+        )
+        errors, requests = [], []
+        page.on("pageerror", lambda error: errors.append(str(error)))
+        page.on("console", lambda said: errors.extend([said.text] * ("Content Security Policy" in said.text)))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(url)
+        yield page
+        assert not errors and all(own.startswith(url) for own in requests), (errors, requests)
+        assert page.locator("main img, main a, main script").count() == 0
+        assert page.evaluate("[window.hacked, document.documentElement.scrollWidth]") == [None, width]

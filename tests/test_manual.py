@@ -1,0 +1,36 @@
+"""Quick checks of the manual. tests/slow/test_manual_commands.py runs its commands."""
+
+import re
+import shlex
+
+import pytest
+from support.commands import ROOT
+from support.manual import PAGES, blocks, commands
+
+from memsearcher.cli.parser import build_parser
+from memsearcher.training.config import load_config
+
+
+def test_the_readme_lists_every_page():
+    assert set(PAGES) >= set(ROOT.glob("docs/*.md"))
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "data/README.md"], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in headings]
+
+
+def test_every_command_s_flags_and_settings_exist():
+    lines = [
+        line for page in PAGES for kind, code in blocks(page) if kind.startswith("bash") for line in commands(code)
+    ]
+    found = [re.search(r"(?:^|\s)(memsearcher |bash train\.sh)(.*)", line) for line in lines]
+    assert sum(map(bool, found)) > 15
+    for match in filter(None, found):
+        words = ["train"] * ("train.sh" in match[1]) + shlex.split(match[2], comments=True)
+        if overrides := getattr(build_parser().parse_args(words), "overrides", None):
+            load_config(overrides)

@@ -1,0 +1,141 @@
+"""`memsearcher serve` as a real process, with the real `openai` client and a real browser."""
+
+import asyncio
+import queue
+import threading
+from contextlib import contextmanager
+
+import openai
+import pytest
+from aiohttp import web
+from playwright.sync_api import expect
+from support.browser import HOSTILE, opened
+from support.commands import MEMSEARCHER, free_port, running_server
+from support.model_server import ModelServer, look_it_up
+from support.retrieval import post
+
+QUESTION = "What is the capital of Norway?"
+WAITING, GO_ON = queue.Queue(), threading.Event()
+
+
+async def script(prompt):
+    if "broken" in prompt:
+        return web.Response(status=500)
+    if "slowly" in prompt and "NOTED" in prompt:
+        WAITING.put("started")
+        try:
+            while not GO_ON.is_set():
+                await asyncio.sleep(0.01)
+        except asyncio.CancelledError:
+            WAITING.put("cancelled")
+            raise
+    return look_it_up(prompt).replace("</memory>", f" {HOSTILE}</memory>")
+
+
+@contextmanager
+def serving(retriever_url, folder, **variables):
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    with ModelServer(script).running() as model:
+        command = [*MEMSEARCHER, "serve", "--model", model.url, "--retriever", retriever_url, "--port", port]
+        with running_server([*command, "--concurrency", 1, "--retries", 0], url, folder / "log", **variables):
+            yield url
+    assert "Traceback" not in (folder / "log").read_text()
+
+
+@pytest.fixture(scope="module")
+def url(retriever_url, tmp_path_factory):
+    with serving(retriever_url, tmp_path_factory.mktemp("serve"), MEMSEARCHER_SERVE_API_KEY="secret") as url:
+        yield url
+
+
+@pytest.fixture
+def client(url):
+    GO_ON.clear()
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="secret", max_retries=0) as client:
+        yield client
+
+
+def ask(client, content, **options):
+    earlier = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "The capital of Portugal?"}]
+    messages = [*earlier, {"role": "assistant", "content": None}, {"role": "user", "content": content}]
+    return client.chat.completions.create(model="memsearcher", messages=messages, **options)
+
+
+def test_the_last_user_message_is_answered_whole_and_in_a_stream(client):
+    assert [model.id for model in client.models.list()] == ["memsearcher"]
+    whole = ask(client, [{"type": "text", "text": QUESTION}], max_tokens=5)
+    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == ("Oslo", "stop")
+    assert [source["title"] for source in whole.memsearcher["sources"]] == ["Oslo"]
+    *chunks, last = ask(client, QUESTION, stream=True, stream_options={"include_usage": True})
+    deltas = [chunk.choices[0].delta for chunk in chunks]
+    assert "".join(delta.content or "" for delta in deltas) == "Oslo" and last.usage == whole.usage
+    assert (
+        "".join(getattr(own, "reasoning_content", "") for own in deltas) == whole.choices[0].message.reasoning_content
+    )
+    assert whole.usage.total_tokens > whole.usage.completion_tokens > 0
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "status", "told"),
+    [
+        (" ", {}, 400, "must be a question"),
+        ("q" * 10_001, {}, 400, "10,000 characters"),
+        ("q" * 2**20, {}, 413, "413"),
+        ([{"type": "image_url", "image_url": {"url": "x"}}], {}, 400, "content"),
+        (QUESTION, {"n": 2}, 400, "body.n"),
+        (QUESTION, {"extra_headers": {"Authorization": "Bearer wrong"}}, 401, "key"),
+        ("broken", {}, 502, "model server"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_refusals_and_faults_are_errors_that_the_client_reads(client, content, options, status, told):
+    with pytest.raises(openai.APIStatusError, match=told) as refusal:
+        ask(client, content, **options)
+    assert refusal.value.status_code == status
+
+
+def test_a_fault_in_a_stream_is_an_error_and_no_answer(client):
+    with pytest.raises(openai.APIError, match="model server"):
+        list(ask(client, "broken", stream=True))
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_closed_connection_cancels_its_work_and_frees_its_place(client, stream):
+    if stream:
+        with ask(client, f"{QUESTION} slowly", stream=True):
+            assert WAITING.get(timeout=30) == "started"
+            with pytest.raises(openai.RateLimitError):
+                ask(client, QUESTION)
+    else:
+        with pytest.raises(openai.APITimeoutError):
+            ask(client, f"{QUESTION} slowly", timeout=3)
+        assert WAITING.get(timeout=30) == "started"
+    assert WAITING.get(timeout=30) == "cancelled"
+    assert ask(client, QUESTION).choices[0].message.content == "Oslo"
+
+
+@pytest.mark.parametrize("width", [1200, 375])
+def test_the_page_shows_the_memory_before_the_answer_comes(url, client, width):
+    with opened(url, width) as page:
+        page.get_by_label("Question").fill(f"{QUESTION} slowly <img src=x>")
+        page.get_by_role("button").click()
+        expect(page.get_by_role("status")).to_contain_text("key")
+        page.get_by_label("API key").fill("secret")
+        page.get_by_role("button").click()
+        assert WAITING.get(timeout=30) == "started"
+        page.get_by_role("button", name="Stop").click()
+        assert WAITING.get(timeout=30) == "cancelled"
+
+        page.get_by_role("button", name="Ask").click()
+        assert WAITING.get(timeout=30) == "started"
+        assert page.locator(".panel ins").text_content() == f"NOTED Oslo {HOSTILE}"
+        GO_ON.set()
+        expect(page.get_by_role("status").locator("h2")).to_have_text("Oslo")
+
+
+def test_with_no_key_only_this_machine_s_names_are_served(retriever_url, tmp_path):
+    body = {"messages": [{"role": "user", "content": QUESTION + "\ud83d"}]}
+    with serving(retriever_url, tmp_path) as url:
+        route = f"{url}/v1/chat/completions"
+        assert post(route, body)["choices"][0]["message"]["content"] == "Oslo"
+        assert post(route, body, Host="elsewhere.example") == post(route, body, **{"Content-Type": "text/plain"}) == 400
