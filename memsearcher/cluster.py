@@ -62,6 +62,11 @@ class Cluster:
         return [torch.cuda.device_count()]
 
 
+def share_of_cores(processes: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(cores // processes, 1)
+
+
 @contextmanager
 def _embedded_ray() -> Iterator[None]:
     """Ray on loopback alone.

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 from pathlib import Path
 
 from memsearcher.errors import UserError
@@ -30,6 +31,14 @@ def tokenizer_folder(name: str) -> Path:
     """Like `model_folder`, without the weights."""
     path = Path(name).expanduser()
     return (path if path.is_dir() else _download(name, _SMALL_FILES)).resolve()
+
+
+def is_hub_name(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not Path(name).exists()
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(folder.glob("tokenizer*"))
 
 
 def weights_fingerprint(folder: Path) -> str:

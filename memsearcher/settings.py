@@ -89,7 +89,7 @@ def for_agent(protocol: Protocol, agent: str) -> Protocol:
 
 def _unknown_key(key: str) -> str:
     known = [name for name, _ in flatten(yaml.safe_load((CONFIGS / "train.yaml").read_bytes()))]
-    known += ["recipe", "agent", *(f"protocol.{name}" for name in Protocol.__dataclass_fields__)]
+    known += ["recipe", "agent", "preset", *(f"protocol.{name}" for name in Protocol.__dataclass_fields__)]
     same_name = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
     near = same_name or difflib.get_close_matches(key, known, n=1)
     hint = f" Did you mean {' or '.join(near)}?" if near else ""

@@ -7,7 +7,7 @@ import pytest
 from memsearcher.errors import UserError
 from memsearcher.training.config import load_config
 from memsearcher.training.hardware import Hardware, choose_hardware
-from memsearcher.training.learners import Location
+from memsearcher.training.rank import Location
 from memsearcher.training.rollouts import place_workers
 from memsearcher.training.vllm_transfer import send_from_rank
 from memsearcher.training.weight_sync import SeparateGPUSync, SharedGPUSync

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import pyarrow
 import pyarrow.parquet
@@ -32,9 +33,11 @@ from support.world import QUESTIONS, FixedSearcher, play
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from memsearcher.agent.trajectory import Passage
+from memsearcher.errors import UserError
 from memsearcher.learning.checkpoints import saved_steps
 from memsearcher.samplers.tokenizer import load_chat
 from memsearcher.settings import load_protocol
+from memsearcher.training.demonstrations import saved_demonstrations
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +90,17 @@ def test_the_model_card_has_the_recipe_and_the_results_and_keeps_edits(demo, tmp
     cli("merge", copy).ok()
     assert (copy / "global_step_4/README.md").read_text() == edited
     assert "did not evaluate this step" in (copy / "global_step_2/README.md").read_text()
+
+
+def test_right_rollouts_serve_as_demonstrations_under_their_own_protocol_only(demo):
+    rows = [row for file in demo.glob("rollout/*") for row in read_jsonl(file)]
+    chat = load_chat(demo / "world/model", protocol := load_protocol("demo"))
+    kept = saved_demonstrations(demo / "rollout", 1000, chat)
+    right = {row["question"]: row["answer"] for row in rows if row["reward"] == 1}
+    assert sorted(own.answer for own in kept) == sorted(right.values())
+    assert saved_demonstrations(demo, 2, chat) == kept[:2]
+    with pytest.raises(UserError, match="this tokenizer and protocol"):
+        saved_demonstrations(demo, 2, load_chat(demo / "world/model", replace(protocol, system="Other")))
 
 
 def test_eval_of_the_export_gives_the_run_s_own_result(demo, tmp_path, cli):

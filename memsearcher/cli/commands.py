@@ -9,7 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from memsearcher.cli.tables import comparison_table, evaluation_table, printable
+from memsearcher.cli.tables import comparison_table, evaluation_table, fields_text, printable
 from memsearcher.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -96,8 +96,7 @@ def evaluate(arguments: Namespace) -> None:
 def score(arguments: Namespace) -> None:
     from memsearcher.evaluation.rescoring import score_file
 
-    scores = score_file(arguments.file, arguments.cjk)
-    print(json.dumps(scores) if arguments.json else "\n".join(f"{name}: {value}" for name, value in scores.items()))
+    print(fields_text(score_file(arguments.file, arguments.cjk), arguments.json))
 
 
 def compare(arguments: Namespace) -> None:

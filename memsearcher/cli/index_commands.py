@@ -1,10 +1,10 @@
 """What the `index` commands do and print."""
 
-import json
 import logging
 from argparse import Namespace
 from dataclasses import replace
 
+from memsearcher.cli.tables import fields_text
 from memsearcher.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -31,8 +31,7 @@ def build(arguments: Namespace) -> None:
 def compress(arguments: Namespace) -> None:
     from memsearcher.retrieval.compress import compress_index
 
-    result = compress_index(arguments.folder, arguments.questions, arguments.probes)
-    print(json.dumps(result) if arguments.json else "\n".join(f"{name}: {value}" for name, value in result.items()))
+    print(fields_text(compress_index(arguments.folder, arguments.questions, arguments.probes), arguments.json))
 
 
 def serve(arguments: Namespace) -> None:

@@ -1,5 +1,6 @@
 """Results as tables for a terminal, in percent as papers give them."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -55,6 +56,10 @@ def comparison_table(results: Mapping[str, Mapping[str, Any]]) -> str:
             row += [_percent(result[f"{metric}_{side}"]) for side in ("first", "second")]
             row.append(_with_interval(result[f"{metric}_difference"], bounds, sign="+"))
     return _aligned(rows) + "\nIn percent. Differences are second less first, with paired 95% bootstrap intervals."
+
+
+def fields_text(fields: Mapping[str, Any], as_json: bool) -> str:
+    return json.dumps(fields) if as_json else "\n".join(f"{name}: {value}" for name, value in fields.items())
 
 
 def printable(text: str) -> str:

@@ -27,6 +27,11 @@ class Question:
     source: str = ""  # Search-R1's files hold several benchmarks, told apart by `data_source`.
 
 
+def bare_title(title: str) -> str:
+    """How other articles would name this one: Lilu, for Lilu (mythology)."""
+    return re.sub(r"\s*\(.*\)$", "", title)
+
+
 def stream_questions(path: Path) -> Iterator[Question]:
     """Only a question's text is required. Without an id, it gets its number in the file, from 0."""
     number = -1

@@ -1,11 +1,11 @@
 """One cause for each wrong answer, by following its evidence, as strings, from the passages through the memory."""
 
-import re
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import Any
 
 from memsearcher.agent.trajectory import Passage, StopReason
+from memsearcher.datasets.questions import bare_title
 from memsearcher.scoring.metrics import mentions, normalize
 
 Row = Mapping[str, Any]  # Of predictions.jsonl.
@@ -41,7 +41,7 @@ def diagnose(row: Row, protocol: Mapping[str, Any]) -> Cause | None:
 
     # If a supporting article was never found, the failure lies there: perhaps the name that leads to it was lost.
     found = {passage.title.casefold() for passage in passages}
-    missing = [re.sub(r" \(.*\)$", "", own) for own in row.get("supporting_titles", ()) if own.casefold() not in found]
+    missing = [bare_title(own) for own in row.get("supporting_titles", ()) if own.casefold() not in found]
     leads = [_follow([name], retrieved, kept) for name in missing if not mentions(row["question"], name)]
     lost = (cause for cause in leads if cause in (Cause.NOT_WRITTEN, Cause.FORGOTTEN))
     return next(lost, Cause.NEVER_RETRIEVED) if missing else fate

@@ -2,7 +2,6 @@
 
 import importlib.util
 import logging
-import re
 from collections.abc import Callable
 from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass, replace
@@ -14,12 +13,12 @@ from memsearcher.agent.interfaces import Sampler
 from memsearcher.agent.protocol import PROTOCOL_FILE, Protocol
 from memsearcher.errors import UserError
 from memsearcher.evaluation.options import AgentOptions
-from memsearcher.hub import model_folder, tokenizer_folder, weights_fingerprint
+from memsearcher.hub import has_tokenizer, is_hub_name, model_folder, tokenizer_folder, weights_fingerprint
 from memsearcher.original.prompts import is_released_model, with_imported_texts
 from memsearcher.samplers.local import EngineSettings, choose_engine, open_sampler
 from memsearcher.samplers.openai import OpenAISampler
 from memsearcher.samplers.sglang import SGLangSampler
-from memsearcher.samplers.tokenizer import has_tokenizer, load_chat
+from memsearcher.samplers.tokenizer import load_chat
 from memsearcher.settings import for_agent, load_protocol
 
 log = logging.getLogger(__name__)
@@ -82,7 +81,7 @@ def _served_files(source: str, given_by_user: bool) -> Path | None:
     """The tokenizer's folder. A server's own name for it may mean nothing on this machine."""
     if given_by_user or Path(source).is_dir():
         return tokenizer_folder(source)
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not is_released_model(source):
+    if is_hub_name(source) and not is_released_model(source):
         try:
             return tokenizer_folder(source)
         except UserError as error:

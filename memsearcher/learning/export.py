@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from memsearcher.agent.protocol import PROTOCOL_FILE
 from memsearcher.errors import UserError
 from memsearcher.files import flush_to_disk, read_record
+from memsearcher.hub import has_tokenizer
 from memsearcher.learning import checkpoints
 from memsearcher.learning.checkpoints import ACTOR, MANIFEST, MODEL_FILES, copy_model_files
 from memsearcher.learning.lora import plain_weights
@@ -39,7 +40,7 @@ def merge(folder: Path, precision: Precision | None = None, config_folder: Path 
     source = config_folder or actor / MODEL_FILES
     if not (source / "config.json").is_file():
         raise UserError(f"{source} has no config.json. Set HF_CONFIG_DIR or --config-dir to the start model's folder.")
-    if not any(source.glob("tokenizer*")):
+    if not has_tokenizer(source):
         log.warning(
             "%s has no tokenizer, so the merged model has none. Copy the start model's into %s.", source, folder
         )

@@ -13,6 +13,7 @@ const PAGE_SIZE = 20;
 const drawings = [];
 
 const plain = (text) => text.replace(/[&<>%]/g, (sign) => `&#${sign.charCodeAt(0)};`); // Plotly reads tags in labels.
+const short = (text) => (text.length > 18 ? `${text.slice(0, 11)}…${text.slice(-6)}` : text);
 const percent = (value) => (value == null ? "–" : (100 * value).toFixed(1));
 const bounded = (value, bounds) => [percent(value), bounds && make("span.note", ` [${bounds.map(percent).join(", ")}]`)];
 const count = (value, digits = 0) => value?.toLocaleString("en", { maximumFractionDigits: digits }) ?? "–";
@@ -33,9 +34,14 @@ function chart(title, traces, { xaxis, yaxis, height, ...layout } = {}) {
   return make("div", make("h3", title), canvas);
 }
 
-function table(head, rows) {
+// Each evaluation's name, and then a row for each of its datasets.
+function table(head, evaluations, cellsOf) {
   const row = (tag, cells) => make("tr", cells.map((cell) => make(tag, [cell])));
-  return make("div.wide", make("table", row("th", head), rows.map((cells) => row("td", cells))));
+  const parts = evaluations.map(({ name, results }) => [
+    evaluations.length > 1 && make("tr", make("th.note", { colSpan: head.length + 1 }, name)),
+    results.map(([dataset, own]) => row("td", [dataset, ...cellsOf(own)])),
+  ]);
+  return make("div.wide", make("table", row("th", ["Dataset", ...head]), parts));
 }
 
 function menu(label, entries, onchange) {
@@ -83,40 +89,39 @@ function oneGroup(runs) {
   return [make("p.note", "The step's first group whose rewards differ, from the highest advantage to the lowest."), make("div.controls", choice), shown];
 }
 
-function scores(evaluations) {
-  const rows = evaluations.flatMap(({ name, results }) =>
-    results.map(([dataset, own]) => [
-      name, dataset, count(own.n), count(own.failed), bounded(own.em, own.intervals.em), bounded(own.f1, own.intervals.f1),
-      count(own.turns, 1), count(own.peak_context),
-    ]),
-  );
-  const differences = data.differences.flatMap(({ name, results }) =>
-    results.map(([dataset, own]) => [
-      name, dataset, count(own.n),
-      ...["em", "f1"].map((m) => bounded(own[`${m}_difference`], [own[`${m}_difference_low`], own[`${m}_difference_high`]])),
-    ]),
-  );
+function scores(evaluations, differences) {
+  const metrics = ["em", "f1"];
+  const own = (result) => [
+    ...metrics.map((metric) => bounded(result[metric], result.intervals[metric])),
+    ...["n", "failed", "turns", "peak_context"].map((key) => count(result[key], key === "turns" ? 1 : 0)),
+  ];
+  const paired = (result) => [
+    ...metrics.map((metric) => `${metric}_difference`).map((key) => bounded(result[key], [result[`${key}_low`], result[`${key}_high`]])),
+    count(result.n),
+  ];
+  const compared = `Paired differences: ${differences.length === 1 ? differences[0].name : "each"}, less ${evaluations[0].name}`;
   return [
-    table(["Evaluation", "Dataset", "n", "Failed", "EM", "F1", "Turns", "Peak context"], rows),
+    table(["EM", "F1", "n", "Failed", "Turns", "Peak context"], evaluations, own),
     make("p.note", "In percent, with 95% bootstrap intervals. The scores leave out questions that failed through a server's fault."),
-    differences.length > 0 && [make("h3", `Paired differences from ${evaluations[0].name}`), table(["Evaluation", "Dataset", "Pairs", "EM", "F1"], differences)],
+    differences.length > 0 && [make("h3", compared), table(["EM", "F1", "Pairs"], differences, paired)],
   ];
 }
 
 function failures(evaluations) {
   const rows = evaluations.flatMap(({ name, results }) =>
     results.filter(([dataset]) => dataset !== "mean").map(([dataset, own]) => ({
-      ...own, label: [evaluations.length > 1 && name, results.length > 1 && dataset].filter(Boolean).join(": ") || dataset,
+      ...own, dataset, label: [results.length > 1 && dataset, evaluations.length > 1 && name].filter(Boolean).map(short).join(": ") || short(dataset),
     })),
   );
+  rows.sort((a, b) => a.dataset.localeCompare(b.dataset));
   const bars = Object.entries(CAUSES).flatMap(([cause, [name, color]]) => {
     const counts = rows.map((own) => own.diagnosis[cause]);
     const x = counts.map((wrong, row) => (100 * wrong) / (rows[row].scored || 1));
     const hover = { customdata: counts, hovertemplate: "%{customdata} questions" };
     return counts.some(Boolean) ? [{ type: "bar", orientation: "h", name, x, y: [...rows.keys()], marker: { color }, ...hover }] : [];
   });
-  const labels = rows.map(({ label }) => plain(label.length > 26 ? `…${label.slice(-25)}` : label));
-  const yaxis = { tickvals: [...rows.keys()], ticktext: labels, autorange: "reversed", showgrid: false, ticksuffix: " " };
+  const labels = rows.map(({ label }) => `${plain(label)} `);
+  const yaxis = { tickvals: [...rows.keys()], ticktext: labels, autorange: "reversed", showgrid: false };
   const height = Math.max(230, 130 + 24 * rows.length);
   const lengths = evaluations.map(({ name, context_by_turn: y }) => ({ name: plain(name), y, x: y.map((_, turn) => turn + 1), mode: "lines+markers" }));
   const longest = Math.max(...lengths.map(({ y }) => y.length));
@@ -126,7 +131,7 @@ function failures(evaluations) {
       bars.length ? chart("Causes of failure, in percent of questions", bars, { barmode: "stack", showlegend: true, yaxis, height }) : make("p", "No answer was wrong."),
       chart("Mean context length by turn, in tokens", lengths, { xaxis: { dtick: Math.ceil(longest / 10) || 1 }, height }),
     ),
-    make("p.note", "Causes come from matching the golden answers and supporting titles as strings, so read some before you rely on them."),
+    make("p.note", "Causes come from matching the golden answers and supporting titles as strings, so read some before you rely on them. A turn that answers holds no new passages."),
   ];
 }
 
@@ -171,7 +176,7 @@ function browser(evaluations) {
 const { runs, evaluations } = data;
 const section = (title, ...parts) => main.append(make("section", make("h2", title), parts));
 main.append(...evaluations.map(({ name, about }) => make("p.note", `${name}: ${about}`)));
-if (evaluations.length) section("Scores", scores(evaluations), failures(evaluations));
+if (evaluations.length) section("Scores", scores(evaluations, data.differences), failures(evaluations));
 if (runs.length) section("Training", curves(runs));
 if (runs.length) section("One group of rollouts", oneGroup(runs));
 if (evaluations.length) section("Trajectories", browser(evaluations));

@@ -53,12 +53,12 @@ def _on_workers(settings: EncoderSettings, count: int, stack: ExitStack) -> Enco
     import ray
 
     from memsearcher.actors import gather
-    from memsearcher.cluster import Cluster
+    from memsearcher.cluster import Cluster, share_of_cores
 
     cluster = stack.enter_context(Cluster())
     gpus = sum(cluster.gpus_by_node())
     cluster.start()
-    threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // count, 1))}
+    threads = {"OMP_NUM_THREADS": str(share_of_cores(count))}
     share = 1 / -(-count // gpus) if gpus else 0
     worker: Any = ray.remote(num_cpus=0, num_gpus=share, runtime_env={"env_vars": threads})(Encoder)
     workers = [worker.remote(settings) for _ in range(count)]

@@ -1,19 +1,13 @@
 """A model's chat format, from the files beside its weights."""
 
 import json
-import logging
 from pathlib import Path
 from typing import Any
 
 from memsearcher.agent.chat import Chat
 from memsearcher.agent.protocol import Protocol
 from memsearcher.errors import UserError
-
-log = logging.getLogger(__name__)
-
-
-def has_tokenizer(model: Path) -> bool:
-    return any(model.glob("tokenizer*"))
+from memsearcher.hub import has_tokenizer
 
 
 def load_chat(model: Path, protocol: Protocol, window: int | None = None) -> Chat:

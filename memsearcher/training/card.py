@@ -9,6 +9,7 @@ import yaml
 
 from memsearcher.evaluation.folder import SUMMARY as EVALUATION_SUMMARY
 from memsearcher.files import read_record, write_text
+from memsearcher.hub import is_hub_name
 from memsearcher.learning.checkpoints import ACTOR
 from memsearcher.training.layout import CONFIG, EVALUATION, WARM_START
 
@@ -49,7 +50,7 @@ def write_card(folder: Path) -> None:
     config = next((yaml.safe_load(file.read_bytes()) for file in files), None)
     config = config if isinstance(config, dict) and "format_version" in config else {}  # The authors' runs have none.
     metadata: dict[str, Any] = {"library_name": "transformers", "tags": ["memsearcher"]}
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", model := config.get("model", "")) and not Path(model).exists():
+    if is_hub_name(model := config.get("model", "")):
         metadata["base_model"] = model
     text = _CARD.format(
         metadata=yaml.safe_dump(metadata),
@@ -78,6 +79,8 @@ def _recipe(config: dict[str, Any], base_model: str | None) -> str:
     recipe = {"model": base_model or Path(config["model"]).name, "protocol": config["protocol"]["name"]}
     recipe["training_files"] = [Path(file).name for file in config["data"]["train"]]
     recipe |= {key: config[key] for key in _RECIPE}
+    if source := config["sft"].get("trajectories"):
+        recipe["sft"]["trajectories"] = Path(source).name
     return "".join(f"    {line}\n" for line in yaml.safe_dump(recipe, sort_keys=False).splitlines())
 
 

@@ -3,13 +3,18 @@
 import asyncio
 import random
 from collections.abc import Sequence
+from pathlib import Path
 
 from memsearcher.agent.chat import Chat
 from memsearcher.agent.interfaces import Completion, Request, Searcher
 from memsearcher.agent.loop import Agent
 from memsearcher.agent.trajectory import Passage, Trajectory
 from memsearcher.datasets.questions import Question
+from memsearcher.errors import UserError
 from memsearcher.progress import Progress
+from memsearcher.scoring.metrics import score_answer
+from memsearcher.training.group import read_attempts
+from memsearcher.training.layout import ROLLOUTS, rollout_files
 from memsearcher.training.teachers import Script, Teacher
 
 _AT_ONCE = 64
@@ -36,6 +41,27 @@ async def demonstrate(
         if len(kept) == count:
             break
     return kept
+
+
+def saved_demonstrations(source: Path, count: int, chat: Chat) -> list[Trajectory]:
+    """A right attempt at each question, the latest steps first. Its tokens are used as they were sampled."""
+    run = source.parent if source.name == ROLLOUTS else source
+    kept: dict[str, Trajectory] = {}
+    for file in reversed(rollout_files(run).values()) if source.is_dir() else [source]:
+        for question, attempts in read_attempts(file):
+            prompt = chat.encode(chat.prompt(question.text, ""))
+            for own in attempts:
+                right = own.answer and score_answer(own.answer, question.golden_answers)["em"]
+                if right and own.contexts[0].token_ids[: len(prompt)] == prompt:
+                    kept.setdefault(question.text, own)
+            if len(kept) == count:
+                return list(kept.values())
+    if not kept:
+        raise UserError(
+            f"{source} has no right answer that was made with this tokenizer and protocol. "
+            "Set sft.trajectories to the rollout folder of such a run, or to null."
+        )
+    return list(kept.values())
 
 
 class Lesson:

@@ -1,9 +1,9 @@
 """Settling a run's device, precision and engine, and checking that the cluster has what it asks for."""
 
 import logging
-import os
 from dataclasses import dataclass, replace
 
+from memsearcher.cluster import share_of_cores
 from memsearcher.errors import UserError
 from memsearcher.learning.settings import Device, Precision
 from memsearcher.samplers.local import Engine, choose_engine
@@ -78,8 +78,5 @@ def _check_gpus(config: Config, gpus_by_node: list[int]) -> None:
 
 def thread_limit(config: Config, hardware: Hardware, processes: int) -> dict[str, str]:
     """Ray would give each actor one thread. Where sampling and learning take turns, each may use every core."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = config.cluster.threads or (
-        max(cores // (processes * (1 + hardware.overlap)), 1) if hardware.device == "cpu" else 1
-    )
-    return {"OMP_NUM_THREADS": str(threads)}
+    usual = share_of_cores(processes * (1 + hardware.overlap)) if hardware.device == "cpu" else 1
+    return {"OMP_NUM_THREADS": str(config.cluster.threads or usual)}

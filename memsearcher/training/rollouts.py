@@ -1,9 +1,8 @@
-"""Rollout workers, each an engine with the agent loop beside it, and the driver's handle on all of them."""
+"""The driver's handle on all the rollout workers: where they run, and which takes what."""
 
-import asyncio
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,20 +10,16 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from memsearcher.actors import actor_errors, as_completed, gather
-from memsearcher.agent.interfaces import GREEDY, Sampling
-from memsearcher.agent.loop import Agent
-from memsearcher.agent.protocol import Protocol
+from memsearcher.agent.interfaces import GREEDY
 from memsearcher.agent.trajectory import Trajectory
 from memsearcher.datasets.questions import Question
 from memsearcher.errors import ServiceError
-from memsearcher.retrieval.client import SearchClient
-from memsearcher.samplers.local import EngineSettings, open_sampler
-from memsearcher.samplers.tokenizer import load_chat
+from memsearcher.samplers.local import EngineSettings
 from memsearcher.training.config import Config
 from memsearcher.training.hardware import Hardware, thread_limit
-from memsearcher.training.learners import Location
-from memsearcher.training.lockstep import Lockstep
 from memsearcher.training.prepare import Setup
+from memsearcher.training.rank import Location
+from memsearcher.training.rollout_worker import RolloutWorker
 
 _MAX_RUNNING_CALLS = 10_000
 
@@ -38,38 +33,6 @@ class Batch:
     weights_step: int  # Of the oldest weights that sampled any of it.
     groups: dict[int, list[Trajectory]] = field(default_factory=dict)  # By row.
     running: dict[Any, list[int]] = field(default_factory=dict)  # From each call to its rows.
-
-
-class RolloutWorker:
-    """The actor."""
-
-    async def start(self, settings: EngineSettings, protocol: Protocol, url: str, search_on_last_turn: bool) -> None:
-        self._sampler: Any = open_sampler(settings)
-        self._agent = Agent(load_chat(settings.model, protocol), self._sampler, SearchClient(url), search_on_last_turn)
-
-    async def run(self, attempts: list[tuple[str, str]], sampling: Sampling, in_lockstep: bool) -> list[Trajectory]:
-        """Each attempt is a question and a seed. If one fails, the others are cancelled."""
-        lockstep = Lockstep(self._sampler, len(attempts))
-        agent = replace(self._agent, sampler=lockstep) if in_lockstep else self._agent
-
-        async def attempt(question: str, seed: str) -> Trajectory:
-            trajectory = await agent.run(question, sampling, seed)
-            lockstep.leave()
-            return trajectory
-
-        try:
-            async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(attempt(*own)) for own in attempts]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        return [task.result() for task in tasks]
-
-    async def call(self, method: str, *arguments: Any) -> None:
-        await getattr(self._sampler, method)(*arguments)
-
-    async def call_engine(self, method: str, *arguments: Any, **options: Any) -> None:
-        """A method of vLLM's AsyncLLM."""
-        await getattr(self._sampler.engine, method)(*arguments, **options)
 
 
 class Rollouts:

@@ -14,7 +14,7 @@ from memsearcher.retrieval.client import SearchClient
 from memsearcher.training.batches import batch_from
 from memsearcher.training.card import write_card
 from memsearcher.training.config import Config, SFTSettings
-from memsearcher.training.demonstrations import demonstrate
+from memsearcher.training.demonstrations import demonstrate, saved_demonstrations
 from memsearcher.training.folder import StepLog
 from memsearcher.training.keeper import Keeper, last_whole_step
 from memsearcher.training.layout import METRICS, WARM_START
@@ -34,6 +34,7 @@ def warm_start(config: Config, setup: Setup) -> Path:
     if not is_merged(folder) and last_whole_step(folder.parent) < config.sft.steps:
         minutes = config.recovery.wait_minutes
         demonstrations = wait_out(lambda: asyncio.run(_demonstrations(config, setup)), ServiceError, minutes)
+        log.info("Warm start on %d demonstrations", len(demonstrations))
         restarting(config, folder.parent, lambda: _imitate(config, setup, demonstrations))
     if not is_merged(folder):
         merge(folder)
@@ -43,6 +44,8 @@ def warm_start(config: Config, setup: Setup) -> Path:
 
 async def _demonstrations(config: Config, setup: Setup) -> list[Trajectory]:
     settings, teacher = config.sft, TEACHERS[config.sft.teacher]
+    if settings.trajectories:
+        return saved_demonstrations(settings.trajectories, settings.demonstrations, setup.chat)
     async with SearchClient(setup.retriever_url) as client:
         kept = await demonstrate(teacher, setup.questions, settings.demonstrations, setup.chat, client, config.seed)
     if not kept:
@@ -50,7 +53,6 @@ async def _demonstrations(config: Config, setup: Setup) -> list[Trajectory]:
             f"The {settings.teacher} teacher could answer none of the {len(setup.questions)} training questions. "
             "Check that the retriever's corpus holds their evidence, or set sft.steps=0."
         )
-    log.info("Warm start on %d demonstrations", len(kept))
     return kept
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from memsearcher.agent.parsing import format_call
 from memsearcher.agent.trajectory import Passage
 from memsearcher.datasets import demo_world
-from memsearcher.datasets.questions import Question
+from memsearcher.datasets.questions import Question, bare_title
 from memsearcher.scoring.metrics import normalize
 
 Script = Generator[str, list[Passage], None]  # A script that ends before its answer gives no demonstration.
@@ -66,10 +66,10 @@ def evidence_teacher(question: Question, rng: random.Random) -> Script:
         wanted = [title for title in wanted if title not in (note.title for note in found)]
         memory = " ".join(f"{note.title}: {note.text}" for note in notes)
         yield remember(memory)
-        named = [title for title in wanted if _holds(f"{question.text} {memory}", _plain(title))]
+        named = [title for title in wanted if _holds(f"{question.text} {memory}", bare_title(title))]
         if not named:
             break
-        query = _plain(named[0])
+        query = bare_title(named[0])
     for gold in question.golden_answers:
         yes_or_no = normalize(gold) in ("yes", "no")
         if (question.supporting_titles and not wanted) if yes_or_no else _holds(memory, gold):
@@ -106,7 +106,7 @@ def _best_note(passage: Passage, question: Question) -> _Note:
         for words in sentences
         for start in range(max(len(words) - _MAX_NOTE_WORDS, 0) + 1)
     ]
-    links = [_plain(title) for title in question.supporting_titles if title != passage.title]
+    links = [bare_title(title) for title in question.supporting_titles if title != passage.title]
     for rank, phrases in enumerate((question.golden_answers, links)):
         for excerpt in excerpts:
             if any(_holds(excerpt, phrase) for phrase in phrases):
@@ -116,8 +116,3 @@ def _best_note(passage: Passage, question: Question) -> _Note:
 
 def _holds(text: str, phrase: str) -> bool:
     return bool(words := normalize(phrase)) and f" {words} " in f" {normalize(text)} "
-
-
-def _plain(title: str) -> str:
-    """Lilu, for Lilu (mythology)."""
-    return re.sub(r"\s*\(.*\)$", "", title)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from memsearcher.actors import gather
 from memsearcher.learning.lora import plain_names
-from memsearcher.training.learners import Location, Rank
+from memsearcher.training.rank import Location, Rank
 
 
 class Engines:

@@ -15,7 +15,8 @@ from memsearcher.learning.checkpoints import write_together
 from memsearcher.training.config import Config
 from memsearcher.training.hardware import Hardware
 from memsearcher.training.layout import WEIGHTS_IN_TRANSIT
-from memsearcher.training.learners import Learners, Rank
+from memsearcher.training.learners import Learners
+from memsearcher.training.rank import Rank
 from memsearcher.training.rollouts import Rollouts
 from memsearcher.training.vllm_transfer import connect_rank, send_from_rank
 

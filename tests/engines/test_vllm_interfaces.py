@@ -12,7 +12,7 @@ from support.learning import make_learner
 from memsearcher.samplers.local import EngineSettings
 from memsearcher.samplers.vllm import engine_arguments
 from memsearcher.training import vllm_transfer
-from memsearcher.training.learners import Location
+from memsearcher.training.rank import Location
 from memsearcher.training.weight_sync import SeparateGPUSync, SharedGPUSync
 
 pytestmark = pytest.mark.engines
