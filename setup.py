@@ -10,5 +10,6 @@ CONFIGS = [
 setup(
     packages=[*find_packages(include=["memsearcher*"]), *CONFIGS],
     package_dir={"memsearcher": "memsearcher", "memsearcher.configs": "configs"},
-    package_data={name: ["*.yaml"] for name in CONFIGS} | {"memsearcher.pages": ["*.css", "*.js"]},
+    package_data={name: ["*.yaml"] for name in CONFIGS}
+    | {"memsearcher": ["py.typed"], "memsearcher.pages": ["*.css", "*.js"]},
 )

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Train a recipe: bash train.sh [recipe=NAME] [key=value...]. The default recipe is paper_3b.
-# The variables below stand for settings; an argument wins over a variable. See docs/training.md.
+# The variables below stand for settings; an argument wins over a variable. See docs/settings.md.
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/scripts/environment.sh"

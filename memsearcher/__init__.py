@@ -4,23 +4,21 @@ The names in `__all__` are the public Python API. Every module below this one is
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from memsearcher.agent.trajectory import Passage
+    from memsearcher.errors import ServiceError, UserError
+    from memsearcher.serving.api import AsyncMemSearcher, MemSearcher
+    from memsearcher.serving.results import Answer, Event
 
 __version__ = "0.1.0"
-
-# Imported on first use, so that `memsearcher.learning` runs with torch and transformers alone.
-_HOMES = {
-    "MemSearcher": "serving.api",
-    "AsyncMemSearcher": "serving.api",
-    "Answer": "serving.results",
-    "Event": "serving.results",
-    "Passage": "agent.trajectory",
-    "UserError": "errors",
-}
-__all__ = list(_HOMES)
+__all__ = ["Answer", "AsyncMemSearcher", "Event", "MemSearcher", "Passage", "ServiceError", "UserError"]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    """Imported on first use, so that `memsearcher.learning` runs with torch and transformers alone."""
+    for home in ("errors", "serving.results", "serving.api") if name in __all__ else ():
+        if found := getattr(importlib.import_module(f"{__name__}.{home}"), name, None):
+            return found
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import pytest
 from support.browser import HOSTILE
@@ -43,6 +44,21 @@ def test_events_come_as_they_happen_even_inside_a_running_loop(retriever_url):
     answer = asyncio.run(as_in_a_notebook())
     assert seen == [("search", 1), ("memory", 2), ("thought", 3)]
     assert (answer.text, [source.title for source in answer.sources]) == ("Oslo", ["Oslo"])
+
+
+def test_leaving_the_block_releases_a_thread_that_still_waits(retriever_url):
+    async def never(_):
+        started.set()
+        await asyncio.Event().wait()
+
+    started = threading.Event()
+    with ModelServer(never).running() as server, ThreadPoolExecutor() as threads:
+        with MemSearcher(server.url, retriever_url) as agent:
+            asking = threads.submit(agent.ask, QUESTION)
+            assert started.wait(30)
+        with pytest.raises(CancelledError):
+            asking.result(30)
+        assert asking.done()
 
 
 def test_questions_run_at_once(retriever_url):

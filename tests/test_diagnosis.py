@@ -31,6 +31,9 @@ def cause(*turns, protocol=None, **changes):
         ([(TAGUS, None)], {"protocol": {"agent": "react"}}, "answered_wrongly"),
         ([(TAGUS, "Spain")], {"stop_reason": "no_answer", "prediction": ""}, "bad_format"),
         ([(TAGUS, "Spain")], {"stop_reason": "out_of_turns", "prediction": ""}, "out_of_turns"),
+        ([(TAGUS, None)], {"stop_reason": "overflow", "prediction": ""}, "out_of_turns"),
+        ([(TAGUS, None), (LISBON, None)], {"protocol": {"agent": "iter-retgen"}}, "forgotten"),
+        ([(TAGUS, "Spain"), (TAGUS, "A river")], {"supporting_titles": ["Lisbon", "Tagus"]}, "forgotten"),
         ([(TAGUS, "no idea")], {"golden_answers": ["No"]}, "yes_no"),
         ([], {"prediction": "the Spain"}, None),
         ([], {"golden_answers": []}, None),
@@ -60,7 +63,20 @@ def test_an_answer_that_the_question_names_is_no_evidence():
 
 @pytest.mark.parametrize(
     ("text", "name", "found"),
-    [("Romeo", "Rome", False), ("in 19450", "1945", False), ("x", "The", False), ("首都是北京。", "北京", True)],
+    [
+        *[
+            ("Romeo", "Rome", False),
+            ("in 3.5 days", "5", False),
+            ("the end", "The", False),
+            ("vitamin C", "Vitamin A", False),
+        ],
+        *[
+            ("首都是北京。", "北京", True),
+            ("the U.S. army", "US", True),
+            ("1000 men", "1,000", True),
+            ("Ro\u0308ntgen", "Röntgen", True),
+        ],
+    ],
 )
 def test_only_whole_words_match(text, name, found):
     assert mentions(text, name) is found

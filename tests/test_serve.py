@@ -37,8 +37,10 @@ def serving(retriever_url, folder, **variables):
     url = f"http://127.0.0.1:{(port := free_port())}"
     with ModelServer(script).running() as model:
         command = [*MEMSEARCHER, "serve", "--model", model.url, "--retriever", retriever_url, "--port", port]
-        with running_server([*command, "--concurrency", 1, "--retries", 0], url, folder / "log", **variables):
+        with running_server([*command, "--concurrency", 1, "--retries", 0], url, folder / "log", **variables) as server:
             yield url
+            server.terminate()
+            assert server.wait() == 130
     assert "Traceback" not in (folder / "log").read_text()
 
 
@@ -62,7 +64,7 @@ def ask(client, content, **options):
 
 
 def test_the_last_user_message_is_answered_whole_and_in_a_stream(client):
-    assert [model.id for model in client.models.list()] == ["memsearcher"]
+    assert [model.id for model in client.models.list()] == [client.models.retrieve("memsearcher").id]
     whole = ask(client, [{"type": "text", "text": QUESTION}], max_tokens=5)
     assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == ("Oslo", "stop")
     assert [source["title"] for source in whole.memsearcher["sources"]] == ["Oslo"]
@@ -81,7 +83,7 @@ def test_the_last_user_message_is_answered_whole_and_in_a_stream(client):
         (" ", {}, 400, "must be a question"),
         ("q" * 10_001, {}, 400, "10,000 characters"),
         ("q" * 2**20, {}, 413, "413"),
-        ([{"type": "image_url", "image_url": {"url": "x"}}], {}, 400, "content"),
+        ([{"type": "image_url", "image_url": {"url": "x"}}], {}, 400, "in text"),
         (QUESTION, {"n": 2}, 400, "body.n"),
         (QUESTION, {"extra_headers": {"Authorization": "Bearer wrong"}}, 401, "key"),
         ("broken", {}, 502, "model server"),

@@ -84,6 +84,7 @@ def test_the_model_card_has_the_recipe_and_the_results_and_keeps_edits(demo, tmp
     assert (
         next(line for line in card.splitlines() if "held_out" in line).split(" | ")[3].startswith(f"{100 * em:.1f} [")
     )
+    assert "| held_out | 40 |" in (demo / "sft/global_step_250/README.md").read_text()
     assert "group_size: 8" in card and str(demo.parent) not in card
     copy = shutil.copytree(demo, tmp_path / "run")
     (copy / "global_step_4/README.md").write_text(edited := card.replace("Recipe", "My recipe"))

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 from argparse import Namespace
 from dataclasses import fields
 from typing import Any
@@ -49,6 +50,7 @@ def serve(arguments: Namespace) -> None:
     from memsearcher.serving.server import serve
     from memsearcher.web import listen
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the engine is closed too.
     with listen(arguments.host, arguments.port) as listener:
         asyncio.run(serve(AsyncMemSearcher(**_agent_options(arguments)), listener, arguments.concurrency))
 

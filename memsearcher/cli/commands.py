@@ -31,7 +31,8 @@ def sft(arguments: Namespace) -> None:
     if config := _config(arguments):
         from memsearcher.training.run import train_warm_start
 
-        print(f"The warm-started model is in {train_warm_start(config)}")
+        print(f"The warm-started model is in {(model := train_warm_start(config))}")
+        _report_on(model.parent)
 
 
 def replay(arguments: Namespace) -> None:

@@ -36,6 +36,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             f'{module} is not installed. Run `pip install ".[{arguments.extra}]"` in a checkout, '
             f"or add [{arguments.extra}] to the wheel or URL that you installed from."
         )
+    except BrokenPipeError:  # As in `memsearcher ask ... | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except OSError as error:
         if error.filename is None and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise

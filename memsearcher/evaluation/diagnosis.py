@@ -4,11 +4,14 @@ from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import Any
 
+from memsearcher.agent.protocol import MAX_GATHERED_SEARCHES
 from memsearcher.agent.trajectory import Passage, StopReason
 from memsearcher.datasets.questions import bare_title
 from memsearcher.scoring.metrics import mentions, normalize
 
 Row = Mapping[str, Any]  # Of predictions.jsonl.
+
+_OUT_OF_BUDGET = (StopReason.OUT_OF_TURNS, StopReason.OVERFLOW)
 
 
 class Cause(StrEnum):
@@ -27,21 +30,22 @@ def diagnose(row: Row, protocol: Mapping[str, Any]) -> Cause | None:
     if not answers or normalize(row["prediction"]) in map(normalize, answers):
         return None
     if row["stop_reason"] != StopReason.ANSWERED:
-        return Cause.OUT_OF_TURNS if row["stop_reason"] == StopReason.OUT_OF_TURNS else Cause.BAD_FORMAT
+        return Cause.OUT_OF_TURNS if row["stop_reason"] in _OUT_OF_BUDGET else Cause.BAD_FORMAT
     if normalize(answers[0]) in ("yes", "no"):
         return Cause.YES_NO
 
-    passages = [Passage(**own) for turn in row["turns"] for search in turn["searches"] for own in search["passages"]]
+    by_turn = [[Passage(**own) for search in turn["searches"] for own in search["passages"]] for turn in row["turns"]]
+    passages = list(dict.fromkeys(passage for own in by_turn for passage in own))
     retrieved = [passage.contents for passage in passages]
-    # A baseline has no memory to lose things from: what it retrieved, it had.
-    kept = memories(row["turns"], protocol) if protocol["agent"] == "memsearcher" else ["\n".join(retrieved)]
-    fate = _follow(answers, retrieved, kept)
-    if fate is Cause.ANSWERED_WRONGLY and not _any_mentions([row["question"]], answers):
+    kept = memories(row["turns"], protocol) if protocol["agent"] == "memsearcher" else _shown(by_turn, protocol)
+    fate, titles = _follow(answers, retrieved, kept), {own.casefold(): own for own in row.get("supporting_titles", ())}
+    supporting = [passage.contents for passage in passages if passage.title.casefold() in titles]
+    if not mentions(row["question"], *answers) and _any_mentions([*kept[-1:], *supporting], answers):
         return fate
 
     # If a supporting article was never found, the failure lies there: perhaps the name that leads to it was lost.
     found = {passage.title.casefold() for passage in passages}
-    missing = [bare_title(own) for own in row.get("supporting_titles", ()) if own.casefold() not in found]
+    missing = [bare_title(own) for folded, own in titles.items() if folded not in found]
     leads = [_follow([name], retrieved, kept) for name in missing if not mentions(row["question"], name)]
     lost = (cause for cause in leads if cause in (Cause.NOT_WRITTEN, Cause.FORGOTTEN))
     return next(lost, Cause.NEVER_RETRIEVED) if missing else fate
@@ -59,6 +63,16 @@ def memories(turns: Sequence[Row], protocol: Mapping[str, Any]) -> list[str]:
     return found
 
 
+def _shown(by_turn: list[list[Passage]], protocol: Mapping[str, Any]) -> list[str]:
+    """What stands for a baseline's memory: the passages in its prompts."""
+    if protocol["agent"] != "iter-retgen":
+        gathered = list(dict.fromkeys(passage for own in by_turn for passage in own))
+        by_turn = [
+            gathered[: MAX_GATHERED_SEARCHES * protocol["default_top_n"]] if protocol["agent"] == "ircot" else gathered
+        ]
+    return ["\n".join(passage.contents for passage in own) for own in by_turn]
+
+
 def _follow(names: Sequence[str], retrieved: Sequence[str], kept: Sequence[str]) -> Cause:
     """How far any of these names came."""
     if _any_mentions(kept[-1:], names):
@@ -69,4 +83,4 @@ def _follow(names: Sequence[str], retrieved: Sequence[str], kept: Sequence[str])
 
 
 def _any_mentions(texts: Sequence[str], names: Sequence[str]) -> bool:
-    return any(mentions(text, name) for text in texts for name in names)
+    return any(mentions(text, *names) for text in texts)

@@ -19,6 +19,7 @@ const bounded = (value, bounds) => [percent(value), bounds && make("span.note", 
 const count = (value, digits = 0) => value?.toLocaleString("en", { maximumFractionDigits: digits }) ?? "–";
 
 function chart(title, traces, { xaxis, yaxis, height, ...layout } = {}) {
+  if (!traces.length) return null;
   const canvas = make("div.chart", { role: "img", ariaLabel: title });
   if (height) canvas.style.height = `${height}px`;
   const axis = { automargin: true, fixedrange: true, gridcolor: "#edf0f4", zeroline: false };
@@ -66,13 +67,13 @@ function curves(runs) {
     chart("Turns", lines({ turns: "turns" })),
     chart("Mean lengths, in tokens", lines({ context_tokens: "context", sampled_tokens: "sampled", memory_tokens: "memory" })),
     chart("Seconds by phase", lines(phases).map((trace) => ({ ...trace, ...stacked }))),
+    !runs.some(({ metrics }) => metrics.reward) && chart("Loss by step", lines({ loss: "loss" })),
     chart("Shares that teach little", lines({ tied_groups: "tied groups", format_failures: "format failures" })),
   );
 }
 
 function oneGroup(runs) {
   const groups = runs.flatMap((run) => run.groups.map((group) => ({ ...group, run: runs.length > 1 ? `${run.name}: ` : "" })));
-  if (!groups.length) return make("p.note", "No rollouts were saved.");
   const shown = make("div");
   const choice = menu("Step", groups.map((group, index) => [index, `${group.run}step ${group.step}`]), show);
   function show() {
@@ -86,7 +87,7 @@ function oneGroup(runs) {
     shown.replaceChildren(make("p", question, make("span.note", ` Golden: ${golden_answers.join(" | ")}`)), make("div.group", cards));
   }
   show();
-  return [make("p.note", "The step's first group whose rewards differ, from the highest advantage to the lowest."), make("div.controls", choice), shown];
+  return [make("p.note", "From the highest advantage to the lowest. A tied group is shown only if the step had no other."), make("div.controls", choice), shown];
 }
 
 function scores(evaluations, differences) {
@@ -128,7 +129,7 @@ function failures(evaluations) {
   return [
     make(
       "div.charts",
-      bars.length ? chart("Causes of failure, in percent of questions", bars, { barmode: "stack", showlegend: true, yaxis, height }) : make("p", "No answer was wrong."),
+      bars.length ? chart("Causes of failure, in percent of questions", bars, { barmode: "stack", showlegend: true, yaxis, height }) : make("p", rows.some(({ scored }) => scored) ? "No answer was wrong." : "No answer was scored."),
       chart("Mean context length by turn, in tokens", lengths, { xaxis: { dtick: Math.ceil(longest / 10) || 1 }, height }),
     ),
     make("p.note", "Causes come from matching the golden answers and supporting titles as strings, so read some before you rely on them. A turn that answers holds no new passages."),
@@ -178,7 +179,7 @@ const section = (title, ...parts) => main.append(make("section", make("h2", titl
 main.append(...evaluations.map(({ name, about }) => make("p.note", `${name}: ${about}`)));
 if (evaluations.length) section("Scores", scores(evaluations, data.differences), failures(evaluations));
 if (runs.length) section("Training", curves(runs));
-if (runs.length) section("One group of rollouts", oneGroup(runs));
+if (runs.some(({ groups }) => groups.length)) section("One group of rollouts", oneGroup(runs));
 if (evaluations.length) section("Trajectories", browser(evaluations));
 await Promise.all(drawings.map((draw) => draw()));
 main.dataset.ready = "";

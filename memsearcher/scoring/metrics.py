@@ -1,5 +1,6 @@
 """The benchmarks' answer metrics, with SQuAD's normalisation and HotpotQA's rule for yes and no."""
 
+import functools
 import re
 import string
 import unicodedata
@@ -29,16 +30,26 @@ def score_answer(prediction: str, golden_answers: Sequence[str], cjk: bool = Fal
     return best
 
 
-def mentions(text: str, name: str) -> bool:
-    """Whether `text` has the words of `name` in a row. Case, punctuation and articles do not count."""
-    text, words = text.casefold(), _words(name.casefold())
-    if not words or not all(word in text for word in words):  # Far quicker, and it settles most.
-        return False
-    return f" {' '.join(words)} " in f" {' '.join(_words(text))} "
+def mentions(text: str, *names: str) -> bool:
+    """Whether `text` has a name's words in a row. Case, punctuation and a leading article do not count."""
+    text = _folded(text)
+    likely = [words for words in map(_name_words, names) if words and all(word in text for word in words)]
+    spelled = f" {' '.join(_words(text))} " if likely else ""  # The slow part, which few texts reach.
+    return any(f" {' '.join(words)} " in spelled for words in likely)
+
+
+@functools.lru_cache(maxsize=1024)
+def _name_words(name: str) -> list[str]:
+    return _words(re.sub(r"^\W*(a|an|the)(\s|$)", "", _folded(name)))
+
+
+def _folded(text: str) -> str:
+    """U.S. and 1,000 lose the signs inside them, as they do for exact match."""
+    return re.sub(r"[.,](?<=\w.)(?=\w)", "", unicodedata.normalize("NFKC", text).casefold())
 
 
 def _words(text: str) -> list[str]:
-    return [word for word in re.findall(r"\w+", _CJK.sub(r" \g<0> ", text)) if word not in ("a", "an", "the")]
+    return re.findall(r"\w+", _CJK.sub(r" \g<0> ", text))
 
 
 def _spaced(text: str) -> str:

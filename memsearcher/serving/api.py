@@ -1,11 +1,14 @@
 """The public Python API. docs/asking.md describes it."""
 
 import asyncio
+import functools
+import math
 import os
 import threading
-from collections.abc import Callable, Coroutine
-from contextlib import AsyncExitStack, ExitStack
-from typing import Any, Self, TypeVar, get_args
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import AsyncExitStack
+from typing import Any, Self, get_args
 
 from memsearcher.agent.episode import Happening
 from memsearcher.agent.interfaces import Sampling
@@ -17,8 +20,6 @@ from memsearcher.evaluation.options import AgentOptions
 from memsearcher.evaluation.policy import open_policy
 from memsearcher.samplers.local import Engine
 from memsearcher.serving.results import Answer, Event, as_event
-
-T = TypeVar("T")
 
 Place = str | os.PathLike[str]
 Watcher = Callable[[Event], object]
@@ -45,7 +46,9 @@ class AsyncMemSearcher:
     ) -> None:
         for value, choices in ((agent or "memsearcher", get_args(AgentName)), (engine, get_args(Engine))):
             if value not in choices:
-                raise ValueError(f"{value!r} is not one of: {', '.join(choices)}")
+                raise UserError(f"There is no {value!r}. Choose one of: {', '.join(choices)}.")
+        if (max_turns is not None and max_turns < 1) or not timeout > 0 or retries < 0:
+            raise UserError("max_turns must be 1 or more, timeout above 0, and retries 0 or more.")
         index, prompts, files = (os.fspath(own) if own else None for own in (retriever, protocol, tokenizer))
         self._options = AgentOptions(
             os.fspath(model), index, agent, prompts, max_turns, files, model_name, engine, timeout, retries
@@ -71,6 +74,8 @@ class AsyncMemSearcher:
             raise UserError(_NOT_OPEN)
         if not question.strip():
             raise UserError("The question is blank. Write one.")
+        if not 0 <= temperature < math.inf:
+            raise UserError("The temperature must be 0 or more.")
         events: list[Event] = []
 
         def watch(turn: int, happening: Happening) -> None:
@@ -85,34 +90,50 @@ class AsyncMemSearcher:
 class MemSearcher:
     """The same, with `with`. Its work runs in a thread, so it also serves in a notebook, and from several threads."""
 
+    @functools.wraps(AsyncMemSearcher.__init__, assigned=())  # So that help() shows the keywords.
     def __init__(self, model: Place, retriever: Place | None = None, **options: Any) -> None:
         self._agent = AsyncMemSearcher(model, retriever, **options)
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._asking: set[Future[Answer]] = set()
 
     def __enter__(self) -> Self:
-        with ExitStack() as stack:
-            self._loop = loop = asyncio.new_event_loop()
-            (thread := threading.Thread(target=loop.run_forever, daemon=True)).start()
-            stack.callback(loop.close)
-            stack.callback(thread.join)
-            stack.callback(loop.call_soon_threadsafe, loop.stop)
-            self._wait_for(self._agent.__aenter__())
-            stack.callback(lambda: self._wait_for(self._agent.__aexit__()))
-            self._closing = stack.pop_all()
+        opened: Future[asyncio.AbstractEventLoop] = Future()
+        self._left: Future[None] = Future()
+        self._thread = threading.Thread(target=asyncio.run, args=[self._stay_open(opened)], daemon=True)
+        self._thread.start()
+        try:
+            self._loop = opened.result()
+        except BaseException:  # After Ctrl-C a load goes on in its thread, which then closes the agent.
+            self._left.set_result(None)
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._closing.close()
+        self._loop = None
+        for future in self._asking.copy():
+            future.cancel()
+        self._left.set_result(None)
+        self._thread.join()
 
     def ask(self, question: str, *, on_event: Watcher | None = None, temperature: float = 0.0, seed: int = 0) -> Answer:
-        return self._wait_for(self._agent.ask(question, on_event=on_event, temperature=temperature, seed=seed))
-
-    def _wait_for(self, work: Coroutine[Any, Any, T]) -> T:
-        if self._loop is None or self._loop.is_closed():
-            work.close()
+        if (loop := self._loop) is None:
             raise UserError(_NOT_OPEN)
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        if threading.current_thread() is self._thread:
+            raise UserError("An on_event function cannot wait for another answer. Ask after it has returned.")
+        work = self._agent.ask(question, on_event=on_event, temperature=temperature, seed=seed)
+        self._asking.add(future := asyncio.run_coroutine_threadsafe(work, loop))
         try:
             return future.result()
         finally:
             future.cancel()  # After Ctrl-C.
+            self._asking.discard(future)
+
+    async def _stay_open(self, opened: Future[asyncio.AbstractEventLoop]) -> None:
+        try:
+            async with self._agent:
+                opened.set_result(asyncio.get_running_loop())
+                await asyncio.wrap_future(self._left)
+        except Exception as error:
+            if opened.done():
+                raise
+            opened.set_exception(error)

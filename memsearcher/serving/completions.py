@@ -22,8 +22,7 @@ _CUT_SHORT = (StopReason.REPLY_CUT, StopReason.OVERFLOW, StopReason.OUT_OF_TURNS
 
 
 class _Part(BaseModel):
-    type: Literal["text"]
-    text: _Text
+    text: _Text | None = None  # An image or a sound has none.
 
 
 class _Message(BaseModel):
@@ -49,7 +48,8 @@ class ChatRequest(BaseModel):
     def question(self) -> str:
         """The last user message. The agent has its own system prompt, and no history."""
         content = next((message.content for message in reversed(self.messages) if message.role == "user"), None) or ""
-        return (content if isinstance(content, str) else "\n".join(part.text for part in content)).strip()
+        texts = [content] if isinstance(content, str) else [part.text for part in content]
+        return "" if None in texts else "\n".join(map(str, texts)).strip()
 
 
 class Completion:
@@ -61,7 +61,7 @@ class Completion:
     async def whole(self) -> dict[str, Any]:
         answer = await self._ask(None)
         trace = "".join(f"{event}\n" for event in answer.events)
-        message = {"role": "assistant", "content": answer.text or "", "reasoning_content": trace}
+        message = {"role": "assistant", "reasoning_content": trace, **_content(answer)}
         choices = [{"index": 0, "message": message, "finish_reason": _finish_reason(answer)}]
         details = _ending(answer) | {"events": list(map(self._describe, answer.events))}
         return self._head | {"object": "chat.completion", "choices": choices, "usage": _usage(answer), MODEL: details}
@@ -76,7 +76,7 @@ class Completion:
             while event := await events.get():
                 yield self._chunk({"reasoning_content": f"{event}\n"}, memsearcher={"events": [self._describe(event)]})
             answer = await work
-            yield self._chunk({"content": answer.text or ""}, _finish_reason(answer), memsearcher=_ending(answer))
+            yield self._chunk(_content(answer), _finish_reason(answer), memsearcher=_ending(answer))
             if self._request.stream_options and self._request.stream_options.include_usage:
                 yield self._chunk({}, choices=[], usage=_usage(answer))
             yield "data: [DONE]\n\n"
@@ -105,6 +105,12 @@ class Completion:
 def error_body(status: int, message: str) -> dict[str, Any]:
     kind = {401: "authentication_error", 429: "rate_limit_error", 502: "server_error"}.get(status)
     return {"error": {"message": message, "type": kind or "invalid_request_error", "param": None, "code": None}}
+
+
+def _content(answer: Answer) -> dict[str, str]:
+    if answer.text is None:
+        return {"content": "", "refusal": f"The agent gave no answer ({answer.stop_reason})."}
+    return {"content": answer.text}
 
 
 def _finish_reason(answer: Answer) -> str:

@@ -5,7 +5,7 @@ import ipaddress
 import json
 import logging
 import socket
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -35,12 +35,18 @@ def create_app(agent: AsyncMemSearcher, concurrency: int) -> FastAPI:
     @routes.post("/v1/chat/completions")
     async def complete(request: ChatRequest) -> Response:
         if not 0 < len(request.question) <= MAX_QUESTION_CHARS:
-            return _error(400, f"The last user message must be a question of 1 to {MAX_QUESTION_CHARS:,} characters.")
+            return _error(
+                400, f"The last user message must be a question, in text of 1 to {MAX_QUESTION_CHARS:,} characters."
+            )
         return _Answering(Completion(agent, request), bool(request.stream), slots)
 
     @routes.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [{"id": MODEL, "object": "model", "created": 0, "owned_by": MODEL}]}
+        return {"object": "list", "data": [await model()]}
+
+    @routes.get(f"/v1/models/{MODEL}")
+    async def model() -> dict[str, Any]:
+        return {"id": MODEL, "object": "model", "created": 0, "owned_by": MODEL}
 
     @app.get("/", include_in_schema=False)
     async def home() -> HTMLResponse:
@@ -82,11 +88,12 @@ class _Answering(Response):
         if self._slots.locked():
             busy = _error(429, "The server is answering as many questions as it may.", {"Retry-After": "2"})
             return await busy(scope, receive, send)
-        async with self._slots, asyncio.TaskGroup() as tasks:
-            work = tasks.create_task(self._respond(scope, receive, send))
-            listening = tasks.create_task(_until_closed(receive))
-            work.add_done_callback(lambda _: listening.cancel())
-            listening.add_done_callback(lambda _: work.cancel())
+        with suppress(asyncio.CancelledError):  # The server is stopping, and would log a traceback for each question.
+            async with self._slots, asyncio.TaskGroup() as tasks:
+                work = tasks.create_task(self._respond(scope, receive, send))
+                listening = tasks.create_task(_until_closed(receive))
+                work.add_done_callback(lambda _: listening.cancel())
+                listening.add_done_callback(lambda _: work.cancel())
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._stream:

@@ -52,19 +52,22 @@ def write_card(folder: Path) -> None:
     metadata: dict[str, Any] = {"library_name": "transformers", "tags": ["memsearcher"]}
     if is_hub_name(model := config.get("model", "")):
         metadata["base_model"] = model
+    warm = folder.parent.name == WARM_START
+    run = folder.parents[warm]
     text = _CARD.format(
         metadata=yaml.safe_dump(metadata),
-        stage=f"{step} supervised steps" if folder.parent.name == WARM_START else f"{step} steps of GRPO",
-        results=_results(folder.parent / EVALUATION, step),
+        stage=f"{step} supervised steps" if warm else f"{step} steps of GRPO",
+        results=_results(run / EVALUATION, str(folder.relative_to(run)), step),
         recipe=_recipe(config, metadata.get("base_model")) if config else "The checkpoint did not record its settings.",
     )
     write_text(path, text + _seal(text))
 
 
-def _results(evaluations: Path, step: int) -> str:
+def _results(evaluations: Path, model: str, step: int) -> str:
     files = {stage: evaluations / stage / EVALUATION_SUMMARY for stage in ("before", "after", f"step_{step}")}
     found = {stage: read_record(file) for stage, file in files.items() if file.is_file()}
-    own = [one for one in found.values() if one["settings"]["model"] in (f"global_step_{step}", f"step {step}")]
+    names = (model, model.replace("global_step_", "step "))  # The second is validation's.
+    own = [one for one in found.values() if one["settings"]["model"] in names]
     if not own:
         return "The run did not evaluate this step."
     rows = ["| Held-out questions | n | EM before GRPO | EM | F1 |", "|---|---|---|---|---|"]

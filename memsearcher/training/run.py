@@ -59,6 +59,8 @@ def _train_from_checkpoint(config: Config, setup: Setup, start: Path) -> dict[st
     ):
         held_out = HeldOut(config, setup, crew, keeper, recorder)
         before = held_out.evaluate(start, "before")
+        if config.sft.steps:
+            write_card(start)
         if done:
             log.info("Resuming after step %d of %d", done, last)
         crew.go_on_from(done)

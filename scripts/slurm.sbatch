@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# One Ray cluster for one job. Submit it from the checkout, with the environment active. Arguments go to train.sh.
+#SBATCH --nodes=2 --ntasks-per-node=1 --gpus-per-node=8 --exclusive
+#SBATCH --time=24:00:00 --requeue
+# SIGTERM to this script alone, 30 minutes early, so that the ranks live to finish their step and save it.
+#SBATCH --signal=B:TERM@1800
+set -euo pipefail
+
+head="$(hostname)"
+export RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 PYTHONPATH="$PWD"
+RAY_AUTH_TOKEN="$(python -c 'import secrets; print(secrets.token_hex(32))')"
+export RAY_AUTH_TOKEN
+# Without this file, Ray asks the cloud metadata addresses which provider it runs on.
+if [[ ! -e ~/ray_bootstrap_config.yaml ]]; then echo '{}' >~/ray_bootstrap_config.yaml; fi
+
+srun --nodes=1 --ntasks=1 --nodelist="$head" ray start --block --head --port=6379 --include-dashboard=false &
+sleep 20
+if ((SLURM_JOB_NUM_NODES > 1)); then
+    others=$((SLURM_JOB_NUM_NODES - 1))
+    srun --nodes="$others" --ntasks="$others" --exclude="$head" ray start --block --address="$head:6379" &
+    sleep 20
+fi
+
+export RAY_ADDRESS="$head:6379" WORLD_SIZE="$SLURM_JOB_NUM_NODES" N_GPUS_PER_NODE="$SLURM_GPUS_ON_NODE"
+exec bash train.sh "$@"
