@@ -16,6 +16,10 @@ class EngineError(ServiceError):
 class WriteError(UserError):
     """A disk is full or out of reach. Nothing was changed, so the write can be tried again."""
 
+    @classmethod
+    def at(cls, path: object, cause: object) -> "WriteError":
+        return cls(f"Cannot write {path} ({cause!s:.200}). Check the free space on its disk.")
+
 
 def require(condition: object, message: str) -> None:
     """Check a field of a settings dataclass. The config loader adds where the value came from."""

@@ -15,7 +15,9 @@ _MAX_ROOT_CHARS = 20  # Ray puts its sockets inside, and a socket's whole path m
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     """The system holds the folder's lock for as long as this process lives, so a free lock marks a dead run's."""
-    root = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) <= _MAX_ROOT_CHARS else "/tmp"
+    wanted = filter(None, (os.environ.get("RAY_TMPDIR"), tempfile.gettempdir()))
+    root = next((own for own in wanted if len(os.fsencode(own)) <= _MAX_ROOT_CHARS), "/tmp")
+    Path(root).mkdir(parents=True, exist_ok=True)
     for marker in Path(root).glob(f"{_PREFIX}*/{_IN_USE}"):
         with suppress(OSError), marker.open("r+") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,13 +1,15 @@
 """The rules of saving, resuming and stopping, without Ray. tests/slow/test_faults.py has real processes."""
 
 import os
+import resource
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
-from support.commands import environment
+from support.commands import environment, read_jsonl
 from support.learning import LOSS, make_learner, make_sample, weights_of
 from support.runs import SHORT
 
@@ -19,8 +21,10 @@ from memsearcher.settings import load_protocol
 from memsearcher.training import health
 from memsearcher.training.batches import Batches
 from memsearcher.training.config import load_config
-from memsearcher.training.folder import claim_folder
+from memsearcher.training.folder import StepLog, check_inputs, claim_folder
 from memsearcher.training.keeper import Keeper, last_whole_step, stored_progress
+from memsearcher.training.loggers import LOGGERS
+from memsearcher.training.recorder import Recorder
 from memsearcher.training.stopping import interruptible, uninterrupted
 
 QUESTIONS = [Question(str(number), f"Question {number}", ("answer",)) for number in range(8)]
@@ -99,6 +103,54 @@ def test_a_stop_saves_weights_only_if_they_are_a_whole_step_s(learners, tmp_path
     assert saved_steps(tmp_path) == saved
 
 
+def test_a_signal_outlasts_a_fault_and_a_closed_terminal(monkeypatch):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing, "w") as gone, pytest.raises(KeyboardInterrupt) as stop, uninterrupted():
+        monkeypatch.setattr(sys, "stderr", gone)
+        os.kill(os.getpid(), signal.SIGTERM)
+        raise UserError("A rank died")
+    assert str(stop.value.__context__) == "A rank died"
+
+
+def test_a_line_that_a_full_disk_tore_is_written_again_whole(tmp_path, monkeypatch):
+    steps, limits = StepLog(path := tmp_path / "metrics.jsonl", 0, 1), resource.getrlimit(resource.RLIMIT_FSIZE)
+    steps.append(1, {})
+    waits = []
+
+    def make_room(_):
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        waits.append(path.read_text())
+
+    monkeypatch.setattr("time.sleep", make_room)
+    monkeypatch.setattr("memsearcher.training.stopping.log.disabled", True)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size + 5, limits[1]))
+    try:
+        steps.append(2, {})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert waits[0].endswith('\n{"ste') and [line["step"] for line in read_jsonl(path)] == [1, 2]
+
+
+def test_a_logger_that_fails_costs_the_run_nothing(tmp_path, monkeypatch):
+    monkeypatch.setitem(LOGGERS, "tensorboard", lambda _: nullcontext(lambda *_: 1 / 0))
+    with Recorder(load_config([*SHORT, f"save_path={tmp_path}", "logger=tensorboard"]), range(1, 3)) as recorder:
+        for step in (1, 2):
+            recorder.record(step, [], {"reward": 1.0})
+    assert len(read_jsonl(tmp_path / "metrics.jsonl")) == 2
+
+
+def test_other_passages_are_refused_if_both_retrievers_name_theirs():
+    def check(before, now, *settings):
+        stored, inputs = ({"data_sha256": "same", "passages_sha256": own} for own in (before, now))
+        check_inputs(load_config([*SHORT, *settings]), stored, inputs)
+
+    for allowed in (("a", "a"), ("a", None), (None, "b"), ("a", "b", "allow_changes=true")):
+        check(*allowed)
+    with pytest.raises(UserError, match="another corpus"):
+        check("a", "b")
+
+
 @pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "checkpoint.json"])
 @pytest.mark.parametrize("harm", [lambda data: data[: len(data) // 2], lambda data: data[:-9] + b"\xff" * 9])
 def test_a_damaged_checkpoint_is_set_aside_but_the_only_one_is_left(learners, tmp_path, name, harm):
@@ -119,7 +171,11 @@ def test_a_changed_experiment_goes_on_only_when_told_to(learners, tmp_path):
 
     claim()
     keep(learners, tmp_path, 1)
-    claim("cluster.ranks_per_node=2", "steps=50", "keep_last=1")
+    claim("cluster.ranks_per_node=2", "steps=50", "keep_last=1", "data.test_limit=5")
+    claim()
+    StepLog(tmp_path / "validation.jsonl", 1, 0).append(1, {"em": 0.5})
+    with pytest.raises(UserError, match="test_limit=40"):
+        claim("data.test_limit=5")
     with pytest.raises(UserError, match=r"learning_rate=0.0003.*allow_changes=true"):
         claim("learner.learning_rate=1")
     claim("learner.learning_rate=1", "allow_changes=true")

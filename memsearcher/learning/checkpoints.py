@@ -74,6 +74,8 @@ def save_checkpoint(
         return {file.name: _checksum(file) for file in own}
 
     def finish() -> None:
+        if unseen := [name for name in files if not (partial / name).exists()]:
+            raise FileNotFoundError(f"the first rank does not see {unseen[0]}: every node must share save_path")
         fields: dict[str, Any] = {"precision": learner.precision, "lora_scaling": learner.settings.lora_scaling}
         fields |= {"skipped_in_a_row": learner.skipped_in_a_row, "files": files, **(progress or {})}
         write_record(partial / MANIFEST, fields)
@@ -105,7 +107,7 @@ def write_together(path: Path, write: Callable[[], Any], first_rank_only: bool =
     outcomes: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(outcomes, (result, fault))
     if fault := next((fault for _, fault in outcomes if fault), None):
-        raise WriteError(f"Cannot write {path} ({fault:.200}). Check the free space on its disk.")
+        raise WriteError.at(path, fault)
     return [result for result, _ in outcomes]
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from memsearcher.agent.trajectory import Context
 from memsearcher.errors import UserError
 from memsearcher.learning import lora
+from memsearcher.learning.head import CHUNK
 from memsearcher.learning.loss import grpo_terms
 from memsearcher.learning.model import Scorer, fixed_logprobs, load_model, shard, token_logprobs
 from memsearcher.learning.packing import Pack, Sample, Update, pack, pack_update, split_updates
@@ -91,7 +92,11 @@ class Learner:
         """Run the largest pack that can come, and change nothing. Too little memory then shows now, not in a day."""
         total = max(self.settings.micro_batch_tokens, context_tokens)
         lengths = [min(context_tokens, total - start) for start in range(0, total, context_tokens)]
-        contexts = [Context([row % 2] * (n + 1), [False] * n + [True], [0.0]) for row, n in enumerate(lengths)]
+        contexts = [Context() for _ in lengths]
+        for row, (context, length) in enumerate(zip(contexts, lengths, strict=True)):
+            sampled = min(length, CHUNK)
+            context.add_given([row % 2] * (length + 1 - sampled))
+            context.add_sampled([row % 2] * sampled, [0.0] * sampled)
         largest = pack(list(map(Sample, contexts)), [0.0] * len(contexts), self.device)
         try:
             moments = [] if self.optimizer.state else [torch.zeros_like(own) for own in 2 * self._trained]

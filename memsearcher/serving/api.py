@@ -90,7 +90,7 @@ class AsyncMemSearcher:
 class MemSearcher:
     """The same, with `with`. Its work runs in a thread, so it also serves in a notebook, and from several threads."""
 
-    @functools.wraps(AsyncMemSearcher.__init__, assigned=())  # So that help() shows the keywords.
+    @functools.wraps(AsyncMemSearcher.__init__, assigned=())  # type: ignore[misc]  # For help().
     def __init__(self, model: Place, retriever: Place | None = None, **options: Any) -> None:
         self._agent = AsyncMemSearcher(model, retriever, **options)
         self._loop: asyncio.AbstractEventLoop | None = None

@@ -65,7 +65,7 @@ def passage_fields(passage: Passage) -> dict[str, str]:
 def _diff(before: str, after: str) -> list[tuple[str, str]]:
     """Runs of words, each "kept", "dropped" or "added"."""
     old, new = (re.findall(r"\s*(?:\w+|\S)", text) for text in (before, after))
-    matcher = difflib.SequenceMatcher(None, *([word.strip() for word in own] for own in (old, new)))
+    matcher = difflib.SequenceMatcher(None, [word.strip() for word in old], [word.strip() for word in new])
     runs = []
     for change, old_start, old_end, start, end in matcher.get_opcodes():
         runs += [] if change == "equal" else [("dropped", "".join(old[old_start:old_end]))]

@@ -37,7 +37,7 @@ class Batches:
         return random.Random(f"spare/{self._seed}/{label}").choices(self._questions, k=count)
 
     def progress(self, step: int) -> dict[str, Any]:
-        return {"data_position": self._offset + step * self._size, "data_sha256": self.sha256}
+        return {"data_position": self._offset + step * self._size}
 
 
 @functools.lru_cache(maxsize=2)

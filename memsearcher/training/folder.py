@@ -26,6 +26,7 @@ from memsearcher.training.layout import (
     WEIGHTS_IN_TRANSIT,
     WORLD,
 )
+from memsearcher.training.stopping import write_patiently
 
 # Prefixes of keys. These say how a run is carried out or reported, not what it learns.
 _FREE_ON_RESUME = (
@@ -37,6 +38,10 @@ _FREE_ON_RESUME = (
 _NEVER_FREE = ("learner.lora_", "sft.", "demo", "replay_of")  # The checkpoints would not fit, or their reference.
 _SHAPE_WARM_START = ("model", "seed", "demo", "data.train", "protocol.", "sft.")
 _SHAPE_INDEX = ("seed", "demo", "retriever.corpus", "retriever.encoder", "retriever.vectors")
+_INPUTS = {
+    "data_sha256": ("other questions", "Restore data.train's files"),
+    "passages_sha256": ("another corpus", "Use a retriever with the same passages"),
+}
 
 
 @contextmanager
@@ -57,11 +62,18 @@ def claim_folder(config: Config, replay_of: Path | None = None) -> Iterator[None
         yield
 
 
+def check_inputs(config: Config, stored: Mapping[str, Any], inputs: Mapping[str, str | None]) -> None:
+    """Refuse contents other than a checkpoint's. A hash is None if the retriever does not tell it."""
+    for key, (what, fix) in _INPUTS.items():
+        if stored.get(key) and inputs[key] not in (stored[key], None) and not config.allow_changes:
+            raise UserError(f"{config.save_path} was trained on {what}. {fix}, or set allow_changes=true.")
+
+
 class StepLog:
     """A JSON Lines file with a line a step. Opening it drops the lines after step `done`."""
 
-    def __init__(self, path: Path, done: int) -> None:
-        self._path = path
+    def __init__(self, path: Path, done: int, wait_minutes: float) -> None:
+        self._path, self._wait_minutes = path, wait_minutes
         self.kept = [line for line in read_log(path) if line["step"] <= done]
         if path.exists():
             write_text(path, "".join(map(json_line, self.kept)))
@@ -69,10 +81,17 @@ class StepLog:
 
     def append(self, step: int, values: Mapping[str, Any]) -> None:
         """It is on the disk before the step's checkpoint is."""
-        self._path.parent.mkdir(exist_ok=True)
-        with self._path.open("a") as file:
-            file.write(json_line({"step": step, "format_version": FORMAT_VERSION, **values}))
-        flush_to_disk(self._path)
+        line = json_line({"step": step, "format_version": FORMAT_VERSION, **values})
+        size = self._path.stat().st_size if self._path.exists() else 0
+
+        def write() -> None:
+            self._path.parent.mkdir(exist_ok=True)
+            with self._path.open("a") as file:
+                file.truncate(size)  # A full disk may have left half a line.
+                file.write(line)
+            flush_to_disk(self._path)
+
+        write_patiently(self._path, write, self._wait_minutes)
 
 
 def _check_contents(run: Path, settings: dict[str, Any]) -> None:
@@ -93,6 +112,8 @@ def _check_contents(run: Path, settings: dict[str, Any]) -> None:
     changed = [key for key in now if key in before and before[key] != now[key]]
     if saved_steps(run):
         conflicts = [key for key in changed if not key.startswith(_FREE_ON_RESUME)]
+        if any(read_log(run / VALIDATION)):  # Scores on other questions would decide which checkpoint is the best.
+            conflicts += [key for key in changed if key.startswith("data.test")]
     else:
         conflicts = [key for key in changed if key.startswith(_SHAPE_WARM_START) and saved_steps(run / WARM_START)]
     fixed = [key for key in conflicts if key.startswith(_NEVER_FREE)]

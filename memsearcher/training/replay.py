@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from memsearcher.agent.protocol import Protocol
 from memsearcher.cluster import Cluster
 from memsearcher.errors import UserError
 from memsearcher.hub import model_folder
@@ -14,10 +15,11 @@ from memsearcher.training.config import Config
 from memsearcher.training.folder import claim_folder
 from memsearcher.training.group import describe, read_attempts
 from memsearcher.training.grpo import every_context, score
-from memsearcher.training.hardware import choose_hardware
+from memsearcher.training.hardware import Hardware, choose_hardware
 from memsearcher.training.keeper import Keeper, last_whole_step
 from memsearcher.training.layout import WARM_START, rollout_files
-from memsearcher.training.learners import Learners
+from memsearcher.training.learners import Learners, restarting
+from memsearcher.training.prepare import check_packages
 from memsearcher.training.recorder import Recorder
 from memsearcher.training.stopping import interruptible, uninterrupted
 
@@ -34,29 +36,39 @@ def replay(source: Path, config: Config) -> Path:
     if max(saved) > len(saved):
         log.warning("%s did not save every step's rollouts, so the later ones are off-policy here.", source)
     start = model_folder(str(step_folder(source / WARM_START, config.sft.steps)) if config.sft.steps else config.model)
-    files, protocol = list(saved.values()), with_imported_texts(config.protocol)
+    protocol = with_imported_texts(config.protocol)
 
     with Cluster() as cluster:
         hardware = choose_hardware(config, cluster.gpus_by_node(), samples=False)
+        if hardware.device == "cuda":
+            cluster.require_free_gpus(config.cluster.ranks)
+        check_packages(config)
         with claim_folder(config, replay_of=source):
             cluster.start()
-            steps = range((done := last_whole_step(run)) + 1, max(len(files), done) + 1)
-            with (
-                interruptible(),
-                Learners(config, hardware, protocol, start) as learners,
-                Recorder(config, steps) as recorder,
-                Keeper(config, run, learners, steps, config.save_every, lambda _: {}) as keeper,
-            ):
-                if done:
-                    learners.load(step_folder(run, done), done)
-                for step in steps:
-                    groups = [score(*own, config) for own in read_attempts(files[step - 1])]
-                    with uninterrupted():
-                        with recorder.phase("learn"):
-                            report = learners.update(step, [every_context(group, config) for group in groups])
-                        recorder.record(step, groups, describe(groups) | report)
-                        keeper.finish(step)
-            if not is_merged(final := step_folder(run, steps.stop - 1)):
+            with interruptible():
+                last = restarting(config, run, lambda: _learn([*saved.values()], config, hardware, protocol, start))
+            if not is_merged(final := step_folder(run, last)):
                 merge(final)
                 write_card(final)
     return final
+
+
+def _learn(files: list[Path], config: Config, hardware: Hardware, protocol: Protocol, start: Path) -> int:
+    """From the last checkpoint on. Gives the last step."""
+    run = config.save_path
+    steps = range((done := last_whole_step(run)) + 1, max(len(files), done) + 1)
+    with (
+        Learners(config, hardware, protocol, start) as learners,
+        Recorder(config, steps) as recorder,
+        Keeper(config, run, learners, steps, config.save_every, lambda _: {}) as keeper,
+    ):
+        if done:
+            learners.load(step_folder(run, done), done)
+        for step in steps:
+            groups = [score(*own, config) for own in read_attempts(files[step - 1])]
+            with uninterrupted():
+                with recorder.phase("learn"):
+                    report = learners.update(step, [every_context(group, config) for group in groups])
+                recorder.record(step, groups, describe(groups) | report)
+                keeper.finish(step)
+    return steps.stop - 1

@@ -1,6 +1,8 @@
 """The Ray actor that samples: an engine, with the agent loop beside it."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +10,8 @@ from memsearcher.agent.interfaces import Sampling
 from memsearcher.agent.loop import Agent
 from memsearcher.agent.protocol import Protocol
 from memsearcher.agent.trajectory import Trajectory
+from memsearcher.errors import EngineError, UserError
+from memsearcher.hub import first_line
 from memsearcher.retrieval.client import SearchClient
 from memsearcher.samplers.local import EngineSettings, open_sampler
 from memsearcher.samplers.tokenizer import load_chat
@@ -37,8 +41,23 @@ class RolloutWorker:
         return [task.result() for task in tasks]
 
     async def call(self, method: str, *arguments: Any) -> None:
-        await getattr(self._sampler, method)(*arguments)
+        with _as_engine_error(method):
+            await getattr(self._sampler, method)(*arguments)
 
     async def call_engine(self, method: str, *arguments: Any, **options: Any) -> None:
         """A method of vLLM's AsyncLLM."""
-        await getattr(self._sampler.engine, method)(*arguments, **options)
+        with _as_engine_error(method):
+            await getattr(self._sampler.engine, method)(*arguments, **options)
+
+
+@contextmanager
+def _as_engine_error(method: str) -> Iterator[None]:
+    """vLLM's own process can die while this actor lives. That, too, must lead to a restart."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise EngineError(
+            f"The engine failed in {method} ({first_line(error)}). Run the same command to resume."
+        ) from error

@@ -13,6 +13,7 @@ from memsearcher.training.batches import Batches
 from memsearcher.training.card import write_card
 from memsearcher.training.config import Config
 from memsearcher.training.crew import Crew
+from memsearcher.training.folder import check_inputs
 from memsearcher.training.grpo import run_grpo
 from memsearcher.training.held_out import HeldOut
 from memsearcher.training.keeper import Keeper, last_whole_step, stored_progress
@@ -48,14 +49,14 @@ def _train_from_checkpoint(config: Config, setup: Setup, start: Path) -> dict[st
     last = max(config.steps or math.ceil(len(setup.questions) / config.rollout.questions), done)
     steps, final, stored = range(done + 1, last + 1), step_folder(run, last), stored_progress(run, done)
     batches = Batches(setup.questions, config.rollout.questions, config.seed, done, stored)
-    if stored.get("data_sha256", batches.sha256) != batches.sha256 and not config.allow_changes:
-        raise UserError(f"{run} was trained on other questions. Restore data.train's files, or set allow_changes=true.")
+    inputs = {"data_sha256": batches.sha256, "passages_sha256": setup.index.get("passages_sha256")}
+    check_inputs(config, stored, inputs)
 
     with (
         Learners(config, setup.hardware, setup.chat.protocol, start) as learners,
         Crew(config, setup, start, learners) as crew,
         Recorder(config, steps) as recorder,
-        Keeper(config, run, learners, steps, config.save_every, batches.progress) as keeper,
+        Keeper(config, run, learners, steps, config.save_every, lambda step: batches.progress(step) | inputs) as keeper,
     ):
         held_out = HeldOut(config, setup, crew, keeper, recorder)
         before = held_out.evaluate(start, "before")

@@ -59,7 +59,7 @@ async def _demonstrations(config: Config, setup: Setup) -> list[Trajectory]:
 def _imitate(config: Config, setup: Setup, demonstrations: list[Trajectory]) -> None:
     settings, run = config.sft, config.save_path / WARM_START
     done = last_whole_step(run)
-    steps, metrics = range(done + 1, settings.steps + 1), StepLog(run / METRICS, done)
+    steps, metrics = range(done + 1, settings.steps + 1), StepLog(run / METRICS, done, config.recovery.wait_minutes)
     with (
         Learners(config, setup.hardware, setup.chat.protocol, setup.model, warm_start=True) as learners,
         Keeper(config, run, learners, steps, settings.steps, lambda _: {}) as keeper,

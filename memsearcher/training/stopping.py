@@ -6,12 +6,13 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_exponential
 
-from memsearcher.errors import UserError
+from memsearcher.errors import UserError, WriteError
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +38,15 @@ def uninterrupted() -> Iterator[None]:
         if signalled:
             raise KeyboardInterrupt
         signalled = True
-        os.write(sys.stderr.fileno(), b"Stopping once this step is saved. Signal again to stop now and lose it.\n")
+        with suppress(OSError, ValueError):  # The signal may also have ended a `tee` that was reading this.
+            os.write(sys.stderr.fileno(), b"Stopping once this step is saved. Signal again to stop now and lose it.\n")
 
-    with _handling(hold):
-        yield
-    if signalled:
-        raise KeyboardInterrupt
+    try:
+        with _handling(hold):
+            yield
+    finally:
+        if signalled:  # Even after a fault, from which the run would otherwise recover and go on.
+            raise KeyboardInterrupt
 
 
 def wait_out(action: Callable[[], T], outage: type[UserError], minutes: float) -> T:
@@ -55,6 +59,18 @@ def wait_out(action: Callable[[], T], outage: type[UserError], minutes: float) -
     stop, wait = stop_after_delay(60 * minutes), wait_exponential(max=_MAX_BACK_OFF)
     retrying = Retrying(stop=stop, wait=wait, retry=retry_if_exception_type(outage), before_sleep=tell, reraise=True)
     return retrying(action)
+
+
+def write_patiently(path: Path, write: Callable[[], object], minutes: float) -> None:
+    """Wait for a full disk. `write` must change nothing when it fails."""
+
+    def attempt() -> None:
+        try:
+            write()
+        except OSError as error:
+            raise WriteError.at(path, error) from error
+
+    wait_out(attempt, WriteError, minutes)
 
 
 @contextmanager

@@ -85,4 +85,7 @@ def _logprobs(model: Any, pack: FlatPack, temperature: float) -> tuple[Tensor, A
     logits = model(tree.token_ids[None], position_ids=tree.position_ids[None], tree=tree, use_cache=False).logits[0]
     log_p = logits.div_(temperature).log_softmax(dim=1, dtype=torch.float32)
     logprobs = log_p.gather(1, tree.token_ids.roll(-1)[:, None])[pack.places, 0]
-    return logprobs, -(log_p.exp() * log_p).sum(dim=1)[pack.places] if torch.is_grad_enabled() else None
+    if not torch.is_grad_enabled():
+        return logprobs, None
+    log_p = log_p[pack.places]
+    return logprobs, -(log_p.exp() * log_p).sum(dim=1)
