@@ -2,6 +2,7 @@
 
 import re
 import string
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
 from memsearcher.agent.protocol import Protocol
 from memsearcher.datasets import demo_world
+from memsearcher.files import replacing, visible_files
 from memsearcher.training import teachers
 
 _START, _END, _UNKNOWN = "<|im_start|>", "<|im_end|>", "<|unknown|>"
@@ -21,9 +23,20 @@ _CHAT_TEMPLATE = (
 
 
 def write_demo(folder: Path, protocol: Protocol, seed: int) -> None:
-    demo_world.write_world(folder, seed)
+    """Files that are already right are left alone, so a resumed run needs no space for them."""
+    with tempfile.TemporaryDirectory() as scratch:
+        demo_world.write_world(Path(scratch), seed)
+        _write_model(Path(scratch, "model"), protocol, seed)
+        for file in visible_files(Path(scratch)):
+            target, content = folder / file.relative_to(scratch), file.read_bytes()
+            if not target.is_file() or target.read_bytes() != content:
+                with replacing(target) as partial:
+                    partial.write_bytes(content)
+
+
+def _write_model(folder: Path, protocol: Protocol, seed: int) -> None:
     tokenizer = _tokenizer(protocol)
-    tokenizer.save_pretrained(folder / "model")
+    tokenizer.save_pretrained(folder)
     shape: dict[str, Any] = {
         "vocab_size": len(tokenizer),
         "hidden_size": 64,
@@ -40,7 +53,7 @@ def write_demo(folder: Path, protocol: Protocol, seed: int) -> None:
     }
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        Qwen3ForCausalLM(Qwen3Config(**shape)).save_pretrained(folder / "model")
+        Qwen3ForCausalLM(Qwen3Config(**shape)).save_pretrained(folder)
 
 
 def _tokenizer(protocol: Protocol) -> Any:
