@@ -16,7 +16,7 @@ const plain = (text) => text.replace(/[&<>%]/g, (sign) => `&#${sign.charCodeAt(0
 const short = (text) => (text.length > 18 ? `${text.slice(0, 11)}…${text.slice(-6)}` : text);
 const percent = (value) => (value == null ? "–" : (100 * value).toFixed(1));
 const bounded = (value, bounds) => [percent(value), bounds && make("span.note", ` [${bounds.map(percent).join(", ")}]`)];
-const count = (value, digits = 0) => value?.toLocaleString("en", { maximumFractionDigits: digits }) ?? "–";
+const count = (value, digits = 0) => value?.toLocaleString("en", { maximumFractionDigits: digits, roundingMode: "halfEven" }) ?? "–";
 
 function chart(title, traces, { xaxis, yaxis, height, ...layout } = {}) {
   if (!traces.length) return null;
