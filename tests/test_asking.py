@@ -27,7 +27,9 @@ def test_the_command_shows_each_turn_and_ends_with_the_answer_and_its_sources(cl
 def test_a_model_that_keeps_no_format_and_a_blank_question_are_explained(cli, retriever_url):
     with ModelServer(lambda _: "Oslo, I think.").running() as server:
         shown = cli("ask", QUESTION, "--model", server.url, "--retriever", retriever_url).ok().out
+        by_rag = cli("ask", QUESTION, "--model", server.url, "--retriever", retriever_url, "--agent", "rag").ok().out
     assert "Oslo, I think." in shown and "gave no answer" in shown and "--agent rag" in shown
+    assert "try a larger one.\nIt read:\n  [2] Oslo: Oslo is the capital of Norway." in by_rag
     assert "blank" in cli("ask", " ", "--model", "absent").refusal()
     assert "--retriever" in cli("ask", QUESTION, "--model", "absent").refusal()
 

@@ -4,19 +4,21 @@ import asyncio
 import json
 import signal
 from argparse import Namespace
+from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any
 
+from memsearcher.agent.trajectory import Passage
 from memsearcher.cli.tables import printable
 from memsearcher.errors import UserError
 
-_UNTRAINED = "A model that was not trained for this may not keep the format: try a larger one, or --agent rag."
+_UNTRAINED = "A model that was not trained for this may not keep the format: try a larger one"
 _WHY_NO_ANSWER = {
-    "no_answer": f"its reply held neither a search nor a \\boxed{{}} answer. {_UNTRAINED}",
+    "no_answer": f"its last reply, above, has none in \\boxed{{}}. {_UNTRAINED}",
     "reply_cut": f"its reply reached the token limit. {_UNTRAINED}",
     "no_memory": f"it wrote no memory after a search. {_UNTRAINED}",
-    "overflow": "its context grew too long.",
-    "out_of_turns": "it was still searching on its last turn. Raise --max-turns to let it go on.",
+    "overflow": "its context grew too long",
+    "out_of_turns": "it was still searching on its last turn. Raise --max-turns to let it go on",
 }
 
 
@@ -39,10 +41,14 @@ def ask(arguments: Namespace) -> None:
         result |= {"sources": [own.title for own in answer.sources], "source_ids": [own.id for own in answer.sources]}
         print(json.dumps(result))
     elif answer.text is None:
-        print(f"\nThe agent gave no answer: {_WHY_NO_ANSWER[answer.stop_reason]}")
+        why = _WHY_NO_ANSWER[answer.stop_reason]
+        simpler = ", or --agent rag" if _UNTRAINED in why and arguments.agent not in ("rag", "direct") else ""
+        print(f"\nThe agent gave no answer: {why}{simpler}.")
+        if read := dict.fromkeys(passage for event in answer.events for passage in event.passages):
+            print(_listed("It read:", read))
     else:
-        sources = [f"  [{own.id}] {own.title}: {' '.join(own.text.split()):.100}" for own in answer.sources]
-        print(printable("\n".join([f"\nAnswer: {answer.text}", "Sources:" if sources else "No sources.", *sources])))
+        print(printable(f"\nAnswer: {answer.text}"))
+        print(_listed("Sources:", answer.sources) if answer.sources else "No sources.")
 
 
 def serve(arguments: Namespace) -> None:
@@ -53,6 +59,11 @@ def serve(arguments: Namespace) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the engine is closed too.
     with listen(arguments.host, arguments.port) as listener:
         asyncio.run(serve(AsyncMemSearcher(**_agent_options(arguments)), listener, arguments.concurrency))
+
+
+def _listed(heading: str, passages: Iterable[Passage]) -> str:
+    lines = [f"  [{own.id}] {own.title}: {' '.join(own.text.split()):.100}" for own in passages]
+    return printable("\n".join([heading, *lines]))
 
 
 def _agent_options(arguments: Namespace) -> dict[str, Any]:
