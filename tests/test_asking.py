@@ -10,6 +10,7 @@ from support.browser import HOSTILE
 from support.model_server import ModelServer, look_it_up
 
 from memsearcher import AsyncMemSearcher, MemSearcher, UserError
+from memsearcher.serving.results import Event, event_fields
 
 QUESTION = "What is the capital of Norway?"
 
@@ -98,3 +99,19 @@ def test_a_cancelled_question_stops_a_local_model(tiny_model, monkeypatch):
     monkeypatch.setattr(transformers, "_choose", held)
     asyncio.run(ask_and_cancel())
     assert len(steps) <= 2
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "runs"),
+    [
+        ("Barik", "Barik, Kalin", [("kept", "Barik"), ("added", ", Kalin")]),
+        ("Oslo", "", [("dropped", "Oslo")]),
+        (
+            "Ann, Earl of Kent.",
+            "Bo, son of Al.",
+            [("dropped", "Ann, Earl of Kent"), ("added", "Bo, son of Al"), ("kept", ".")],
+        ),
+    ],
+)
+def test_a_memory_s_diff_ignores_words_that_match_by_chance(before, after, runs):
+    assert event_fields(Event(1, "memory", after), before)["diff"] == runs

@@ -9,6 +9,8 @@ from memsearcher.agent.episode import Happening
 from memsearcher.agent.trajectory import Passage, Reply, Search, Trajectory
 from memsearcher.scoring.metrics import mentions
 
+_MIN_KEPT = 3  # Fewer words in a row mostly match by chance, and would cut a rewritten sentence into shreds.
+
 
 @dataclass(frozen=True)
 class Event:
@@ -67,9 +69,13 @@ def _diff(before: str, after: str) -> list[tuple[str, str]]:
     old, new = (re.findall(r"\s*(?:\w+|\S)", text) for text in (before, after))
     matcher = difflib.SequenceMatcher(None, [word.strip() for word in old], [word.strip() for word in new])
     runs = []
-    for change, old_start, old_end, start, end in matcher.get_opcodes():
-        runs += [] if change == "equal" else [("dropped", "".join(old[old_start:old_end]))]
-        runs.append(("kept" if change == "equal" else "added", "".join(new[start:end])))
+    old_end = end = 0
+    for old_start, start, size in matcher.get_matching_blocks():  # The last is empty, at the end of both.
+        at_an_edge = old_start in (0, len(old) - size) or start in (0, len(new) - size)
+        if size >= _MIN_KEPT or at_an_edge:
+            runs += [("dropped", "".join(old[old_end:old_start])), ("added", "".join(new[end:start]))]
+            runs.append(("kept", "".join(new[start : start + size])))
+            old_end, end = old_start + size, start + size
     return [run for run in runs if run[1]]
 
 
