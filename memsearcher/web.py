@@ -34,7 +34,8 @@ def guarded_routes(key_variable: str) -> APIRouter:
 
     async def check_key(request: Request) -> None:
         if not hmac.compare_digest(request.headers.get("Authorization", "").encode(), f"Bearer {key}".encode()):
-            raise HTTPException(401, f"Send the key in the server's {key_variable}.", {"WWW-Authenticate": "Bearer"})
+            advice = f"This server needs its key. Set {key_variable} to it, or send it as a bearer token"
+            raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
 
     return APIRouter(dependencies=[Depends(check_key)] if key else [])
 

@@ -110,7 +110,7 @@ def test_reported_figures_stand_only_beside_the_paper_s_whole_evaluation(tmp_pat
     for name in BENCHMARKS:
         monkeypatch.setitem(BENCHMARKS, name, Benchmark("test", 2))
         write_record(tmp_path / name / "dataset.json", {"file": "", "n": run["rows"]})
-        row = {"prediction": "a", "golden_answers": ["b"], "stop_reason": "answered", "turns": []}
+        row = {"question": "?", "prediction": "a", "golden_answers": ["b"], "stop_reason": "answered", "turns": []}
         write_jsonl(tmp_path / name / "predictions.jsonl", [row] * run["rows"])
     table = evaluation_table(summarise(tmp_path, {}))
     assert ("paper's EM (reported)" in table, "52.7" in table, "48.9" in table) == (shown,) * 3
