@@ -114,7 +114,7 @@ def test_an_export_gives_the_same_logits_under_transformers_4(tmp_path, cli):
     (tokenizer := make_tokenizer()).add_special_tokens({"extra_special_tokens": ["<|im_start|>"]})
     tokenizer.save_pretrained(model)
     learner, export = make_learner(model), tmp_path / "run/global_step_1"
-    save_checkpoint(export, learner.policy, learner.optimizer, model, load_protocol("default"), "float32")
+    save_checkpoint(export, learner, load_protocol("default"))
     cli("merge", tmp_path / "run").ok()
     old = run(Path(sys.prefix, "transformers-4/bin/python"), "-c", LOGITS, model, export).ok()
     expected = load_model(model)(torch.arange(200)[None]).logits

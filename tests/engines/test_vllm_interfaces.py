@@ -67,7 +67,7 @@ def test_each_engine_gets_its_own_nccl_ranks(monkeypatch, fits_the_engine):
 
 
 def test_the_weights_are_sent_whole_and_as_announced(tiny_model):
-    source = vllm_transfer.Weights(make_learner(tiny_model).policy, torch.bfloat16)
+    source = vllm_transfer.Weights(make_learner(tiny_model), torch.bfloat16)
     sent = [(name, weight.dtype, tuple(weight.shape)) for name, weight in source]
     assert sent == [(meta.name, meta.dtype, meta.shape) for meta in source.metadata()]
     assert sent[0] == ("model.embed_tokens.weight", torch.bfloat16, (320, 64))
