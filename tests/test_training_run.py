@@ -209,6 +209,7 @@ def test_the_authors_command_trains_on_two_ranks(tmp_path, authors_variables):
     )
 
 
+@pytest.mark.slow
 def test_the_react_baseline_trains_as_one_context(tmp_path):
     settings = [*SHORT, "agent=react", "steps=1", "data.test=[]", f"save_path={tmp_path}"]
     run(*MEMSEARCHER, "train", *settings).ok()
@@ -230,6 +231,7 @@ with Cluster() as cluster:
 """
 
 
+@pytest.mark.slow
 def test_sft_joins_the_cluster_at_ray_address(tmp_path):
     ray = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "a" * 64, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     ray |= {"RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
