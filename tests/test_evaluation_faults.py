@@ -50,7 +50,7 @@ def for_norway(reply):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_lost_question_is_failed_not_wrong_and_the_next_run_retries_it(evaluate, tmp_path, fault, suffix):
     with ModelServer(for_norway(FAULTS[fault])).running() as server:
-        first = evaluate(server.url + suffix, "--timeout", 1 if fault == "time-out" else 60, "--retries", 1)
+        first = evaluate(server.url + suffix, "--timeout", 3 if fault == "time-out" else 60, "--retries", 1)
     assert "1 of 3 questions failed" in first.refusal() and server.url in first.err and "Incomplete" in first.out
     assert sum("Norway?" in prompt for prompt in server.prompts) == 2
     result, rows = results_in(tmp_path / "out")
