@@ -1,9 +1,11 @@
 """`memsearcher serve` as a real process, with the real `openai` client and a real browser."""
 
 import asyncio
+import http.client
+import json
 import queue
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import openai
 import pytest
@@ -14,7 +16,11 @@ from support.commands import MEMSEARCHER, free_port, running_server
 from support.model_server import ModelServer, look_it_up
 from support.retrieval import post
 
+from memsearcher import AsyncMemSearcher
+from memsearcher.serving.server import create_app
+
 QUESTION = "What is the capital of Norway?"
+ROUTE = "/v1/chat/completions"
 WAITING, GO_ON = queue.Queue(), threading.Event()
 
 
@@ -63,6 +69,10 @@ def ask(client, content, **options):
     return client.chat.completions.create(model="memsearcher", messages=messages, **options)
 
 
+def body_of(question, stream):
+    return json.dumps({"messages": [{"role": "user", "content": question}], "stream": stream}).encode()
+
+
 def test_the_last_user_message_is_answered_whole_and_in_a_stream(client):
     assert [model.id for model in client.models.list()] == [client.models.retrieve("memsearcher").id]
     whole = ask(client, [{"type": "text", "text": QUESTION}], max_tokens=5)
@@ -103,17 +113,39 @@ def test_a_fault_in_a_stream_is_an_error_and_no_answer(client):
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_closed_connection_cancels_its_work_and_frees_its_place(client, stream):
-    if stream:
-        with ask(client, f"{QUESTION} slowly", stream=True):
-            assert WAITING.get(timeout=30) == "started"
-            with pytest.raises(openai.RateLimitError):
-                ask(client, QUESTION)
-    else:
-        with pytest.raises(openai.APITimeoutError):
-            ask(client, f"{QUESTION} slowly", timeout=3)
+    headers = {"Authorization": "Bearer secret", "Content-Type": "application/json"}
+    with closing(http.client.HTTPConnection(client.base_url.host, client.base_url.port)) as connection:
+        connection.request("POST", ROUTE, body_of(f"{QUESTION} slowly", stream), headers)
         assert WAITING.get(timeout=30) == "started"
+        with pytest.raises(openai.RateLimitError):
+            ask(client, QUESTION)
     assert WAITING.get(timeout=30) == "cancelled"
     assert ask(client, QUESTION).choices[0].message.content == "Oslo"
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize(("question", "ending"), [(QUESTION, b'"stop_reason"'), ("broken", b'"error"')])
+def test_a_place_is_free_before_the_client_can_read_the_ending(retriever_url, question, ending, stream):
+    """With no socket between, the next question arrives at the very moment at which the ending is sent."""
+
+    async def call(app, body, send):
+        incoming = asyncio.Queue()
+        incoming.put_nowait({"type": "http.request", "body": body})
+        scope = {"type": "http", "method": "POST", "path": ROUTE, "query_string": b""}
+        await app(scope | {"headers": [(b"content-type", b"application/json")]}, incoming.get, send)
+
+    async def ask_twice(model_url):
+        async def ask_again_at_the_ending(message):
+            if ending in message.get("body", b""):
+                await call(app, body_of(QUESTION, False), second.put)
+
+        async with AsyncMemSearcher(model_url, retriever_url, retries=0) as agent:
+            app, second = create_app(agent, concurrency=1), asyncio.Queue()
+            await call(app, body_of(question, stream), ask_again_at_the_ending)
+        return second.get_nowait()["status"]
+
+    with ModelServer(script).running() as model:
+        assert asyncio.run(ask_twice(model.url)) == 200
 
 
 @pytest.mark.parametrize("width", [1200, 375])
@@ -138,6 +170,6 @@ def test_the_page_shows_the_memory_before_the_answer_comes(url, client, width):
 def test_with_no_key_only_this_machine_s_names_are_served(retriever_url, tmp_path):
     body = {"messages": [{"role": "user", "content": QUESTION + "\ud83d"}]}
     with serving(retriever_url, tmp_path) as url:
-        route = f"{url}/v1/chat/completions"
+        route = url + ROUTE
         assert post(route, body)["choices"][0]["message"]["content"] == "Oslo"
         assert post(route, body, Host="elsewhere.example") == post(route, body, **{"Content-Type": "text/plain"}) == 400

@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
@@ -53,8 +53,9 @@ class ChatRequest(BaseModel):
 
 
 class Completion:
-    def __init__(self, agent: AsyncMemSearcher, request: ChatRequest) -> None:
-        self._agent, self._request, self._id = agent, request, uuid.uuid4()
+    def __init__(self, agent: AsyncMemSearcher, request: ChatRequest, on_end: Callable[["Completion"], None]) -> None:
+        """`on_end` is called when the agent stops working, before the answer or the fault is given out."""
+        self._agent, self._request, self._on_end, self._id = agent, request, on_end, uuid.uuid4()
         self._head = {"id": f"chatcmpl-{self._id.hex}", "created": int(time.time()), "model": MODEL}
         self._memory = ""
 
@@ -88,9 +89,12 @@ class Completion:
     async def _ask(self, on_event: Watcher | None) -> Answer:
         request = self._request
         seed = self._id.int if request.seed is None else request.seed
-        return await self._agent.ask(
-            request.question, on_event=on_event, temperature=request.temperature or 0, seed=seed
-        )
+        try:
+            return await self._agent.ask(
+                request.question, on_event=on_event, temperature=request.temperature or 0, seed=seed
+            )
+        finally:
+            self._on_end(self)
 
     def _chunk(self, delta: dict[str, str], finish_reason: str | None = None, **fields: Any) -> str:
         choices = [{"index": 0, "delta": delta, "finish_reason": finish_reason}]

@@ -30,7 +30,8 @@ MAX_QUESTION_CHARS, MAX_BODY_BYTES = 10_000, 2**20
 
 def create_app(agent: AsyncMemSearcher, concurrency: int) -> FastAPI:
     app, routes = new_app("MemSearcher", MAX_BODY_BYTES), guarded_routes(KEY_VARIABLE)
-    slots, html = asyncio.Semaphore(concurrency), page("MemSearcher", "ask", {"needs_key": bool(routes.dependencies)})
+    html = page("MemSearcher", "ask", {"needs_key": bool(routes.dependencies)})
+    in_progress: set[Completion] = set()
 
     @routes.post("/v1/chat/completions")
     async def complete(request: ChatRequest) -> Response:
@@ -38,7 +39,8 @@ def create_app(agent: AsyncMemSearcher, concurrency: int) -> FastAPI:
             return _error(
                 400, f"The last user message must be a question, in text of 1 to {MAX_QUESTION_CHARS:,} characters."
             )
-        return _Answering(Completion(agent, request), bool(request.stream), slots)
+        completion = Completion(agent, request, on_end=in_progress.discard)
+        return _Answering(completion, bool(request.stream), in_progress, concurrency)
 
     @routes.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -78,21 +80,26 @@ async def serve(agent: AsyncMemSearcher, listener: socket.socket, concurrency: i
 
 
 class _Answering(Response):
-    """Does its work while it is being sent, so that a closed connection can cancel it."""
+    """Does its work while it is being sent, so that a closed connection can cancel it.
 
-    def __init__(self, completion: Completion, stream: bool, slots: asyncio.Semaphore) -> None:
+    A question leaves `in_progress` before its ending is sent: a client that reads it may ask again at once.
+    """
+
+    def __init__(self, completion: Completion, stream: bool, in_progress: set[Completion], limit: int) -> None:
         super().__init__()
-        self._completion, self._stream, self._slots = completion, stream, slots
+        self._completion, self._stream, self._in_progress, self._limit = completion, stream, in_progress, limit
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._slots.locked():
+        if len(self._in_progress) >= self._limit:
             busy = _error(429, "The server is answering as many questions as it may.", {"Retry-After": "2"})
             return await busy(scope, receive, send)
+        self._in_progress.add(self._completion)
         with suppress(asyncio.CancelledError):  # The server is stopping, and would log a traceback for each question.
-            async with self._slots, asyncio.TaskGroup() as tasks:
+            async with asyncio.TaskGroup() as tasks:
                 work = tasks.create_task(self._respond(scope, receive, send))
                 listening = tasks.create_task(_until_closed(receive))
                 work.add_done_callback(lambda _: listening.cancel())
+                listening.add_done_callback(lambda _: self._in_progress.discard(self._completion))
                 listening.add_done_callback(lambda _: work.cancel())
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
