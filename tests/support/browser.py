@@ -4,10 +4,12 @@ import shutil
 from contextlib import contextmanager
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 HOSTILE = "=1+1 </script><img src=x onerror=window.hacked=1><a href=x>\x1b]0;title\x07\x1b[2J"
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+
+expect.set_options(timeout=60_000)  # The default, 5 s, would time the machine and not test the page.
 
 
 @contextmanager
