@@ -1,23 +1,30 @@
 """Attention over a prefix tree, segment by segment. No mask over the whole pack is ever built."""
 
 import functools
+import importlib
+import inspect
 import itertools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import varlen
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from memsearcher.errors import UserError
 from memsearcher.learning.tree import PrefixTree
 
 log = logging.getLogger(__name__)
 
 TREE_ATTENTION = "memsearcher_tree"
 
+Kernel = Callable[[Tensor, Tensor, Tensor, PrefixTree, float | None], Tensor]
+
 _BLOCK = 256  # Queries in one masked call. SDPA computes even what a mask hides, so small blocks waste less.
+# torch 2.11 takes grouped heads without being told.
+_GROUPED: Any = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
 
 
 def tree_attention(
@@ -25,21 +32,20 @@ def tree_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: None,
+    attention_mask: Tensor | None,
     *,
     tree: PrefixTree,
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """[1, heads, tokens, dim] in and [1, tokens, heads, dim] out, as transformers expects."""
-    window, longest = options.get("sliding_window"), max(keys for _, keys in tree.shapes)
-    if (window and window < longest) or options.get("softcap") or options.get("s_aux") is not None:
-        raise UserError("This model's attention has a window, a soft cap or sinks. Train a Qwen2, Qwen3 or Llama.")
+    if attention_mask is not None or options.get("softcap") or options.get("s_aux") is not None:
+        raise NotImplementedError("the attention has a mask of its own, a soft cap or sinks")
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))  # [tokens, heads, dim]
     if tree.key_places is not None:  # Through float32, in which a shared token's many gradients are then summed.
         key, value = (tensor.float().index_select(0, tree.key_places).to(query.dtype) for tensor in (key, value))
-    fused = query.is_cuda and query.dtype == torch.bfloat16 and varlen_works(query.device)
-    return (_varlen if fused else _sdpa)(query, key, value, tree, scaling)[None], None
+    attend = choose_kernel(query.device, query.dtype, *(tensor.shape[1:] for tensor in (query, key, value)))
+    return attend(query, key, value, tree, scaling)[None], None
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, tree: PrefixTree, scaling: float | None) -> Tensor:
@@ -68,26 +74,39 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, tree: PrefixTree, scaling: 
 
 def _varlen(query: Tensor, key: Tensor, value: Tensor, tree: PrefixTree, scaling: float | None) -> Any:
     """One call to torch's FlashAttention kernel for all the segments."""
-    from torch.nn.attention.varlen import varlen_attn
+    return varlen.varlen_attn(query, key, value, *tree.bounds, scale=scaling, window_size=(-1, 0), **_GROUPED)
 
-    bounds = (tree.query_bounds, tree.key_bounds, *map(max, zip(*tree.shapes, strict=True)))
-    return varlen_attn(query, key, value, *bounds, scale=scaling, window_size=(-1, 0), enable_gqa=True)
+
+def _flash_attn(package: str) -> Kernel:
+    function = importlib.import_module(package).flash_attn_varlen_func
+    return lambda q, k, v, tree, scaling: function(q, k, v, *tree.bounds, softmax_scale=scaling, causal=True)
 
 
 @functools.cache
+def choose_kernel(device: torch.device, dtype: torch.dtype, *heads: torch.Size) -> Kernel:
+    """For queries, keys and values with these [heads, dim]."""
+    return fused_kernel(device, heads) if (device.type, dtype) == ("cuda", torch.bfloat16) else _sdpa
+
+
+def fused_kernel(device: torch.device, heads: tuple[torch.Size, ...]) -> Kernel:
+    """The fastest that agrees with SDPA. Not every one takes every card and head, or aligns its mask as we need."""
+    for name in ("flash_attn_interface", "flash_attn", "varlen_attn"):  # FlashAttention 3, 2, and torch's own 2.
+        try:
+            kernel = _varlen if name == "varlen_attn" else _flash_attn(name)
+            torch.testing.assert_close(*(_trial(own, device, heads) for own in (kernel, _sdpa)), atol=0.05, rtol=0)
+            return kernel
+        except Exception as error:
+            if not (isinstance(error, ModuleNotFoundError) and error.name == name):
+                log.warning("Attention will not use %s, which failed its check: %.200r", name, error)
+    return _sdpa
+
+
 @torch.no_grad()
-def varlen_works(device: torch.device) -> bool:
-    """Its causal mask must be aligned at the lower right, which torch does not promise. So it is tried once."""
-    tree = PrefixTree([[0] * 40, [0] * 24 + [1] * 40], [0, 24], device)
-    rng = torch.Generator().manual_seed(0)
-    shapes = [(80, 4, 64), (104, 2, 64), (104, 2, 64)]
+def _trial(kernel: Kernel, device: torch.device, heads: tuple[torch.Size, ...]) -> Tensor:
+    tree, rng = PrefixTree([[0] * 40, [0] * 24 + [1] * 40], [0, 24], device), torch.Generator().manual_seed(0)
+    shapes = ((tokens, *own) for tokens, own in zip((80, 104, 104), heads, strict=True))
     query, key, value = (torch.randn(shape, generator=rng).to(device, torch.bfloat16) for shape in shapes)
-    try:
-        torch.testing.assert_close(*(f(query, key, value, tree, None) for f in (_varlen, _sdpa)), atol=0.05, rtol=0)
-    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
-        log.warning("Attention will use SDPA, which is slower, because varlen_attn failed its check: %.200r", error)
-        return False
-    return True
+    return kernel(query, key, value, tree, None)
 
 
 AttentionInterface.register(TREE_ATTENTION, tree_attention)

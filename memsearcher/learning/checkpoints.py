@@ -41,6 +41,7 @@ _MODEL_FILE_PATTERNS = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.*",
+    "*processor_config.json",
     "vocab.*",
     "merges.txt",
 )
@@ -170,9 +171,5 @@ def _checksum(path: Path) -> dict[str, int]:
 
 
 def _state(learner: "Learner") -> dict[str, Any]:
-    unused = not learner.optimizer.state
     model, optimizer = get_state_dict(learner.policy, learner.optimizer)
-    if unused:  # To make the optimiser's state, torch takes a step of length 0, which must not count as one.
-        for state in learner.optimizer.state.values():
-            state["step"].zero_()
     return {"model": model, "optimizer": optimizer}

@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 import torch.distributed.checkpoint as dcp
 from huggingface_hub import save_torch_state_dict
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from memsearcher.agent.protocol import PROTOCOL_FILE
 from memsearcher.errors import UserError
@@ -19,6 +18,7 @@ from memsearcher.hub import has_tokenizer
 from memsearcher.learning import checkpoints
 from memsearcher.learning.checkpoints import ACTOR, MANIFEST, MODEL_FILES, copy_model_files
 from memsearcher.learning.lora import plain_weights
+from memsearcher.learning.model import as_published, empty_model, stored_weights
 from memsearcher.learning.settings import Precision
 from memsearcher.original import checkpoint as original
 
@@ -69,8 +69,13 @@ def _read_weights(actor: Path, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     if damage := checkpoints.find_damage(actor):
         raise checkpoints.damaged(actor, damage)
     stored = dcp.FileSystemReader(actor).read_metadata().state_dict_metadata
+
+    def empty(name: str, entry: dcp.TensorStorageMetadata) -> torch.Tensor:
+        as_stored = "lora_" in name or not entry.properties.dtype.is_floating_point
+        return torch.empty(entry.size, dtype=entry.properties.dtype if as_stored else dtype)
+
     weights = {
-        name.removeprefix("model."): torch.empty(entry.size, dtype=torch.float32 if "lora_" in name else dtype)
+        name.removeprefix("model."): empty(name, entry)
         for name, entry in stored.items()
         if name.startswith("model.") and isinstance(entry, dcp.TensorStorageMetadata)
     }
@@ -82,27 +87,26 @@ def _read_weights(actor: Path, dtype: torch.dtype) -> dict[str, torch.Tensor]:
 
 def _fitted(weights: dict[str, torch.Tensor], source: Path) -> dict[str, torch.Tensor]:
     """The weights that this config describes, with a tied head once. Another model's config is refused."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(source, trust_remote_code=False))
-    wanted = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-    found = {name: tuple(weight.shape) for name, weight in weights.items() if "rotary_emb" not in name}
-    if "lm_head.weight" in found.keys() - wanted.keys():
-        embeddings = weights.get("model.embed_tokens.weight", weights["lm_head.weight"])
-        if torch.equal(weights["lm_head.weight"], embeddings):
-            del found["lm_head.weight"]
+    model = empty_model(source)
+    wanted = {name: tuple(weight.shape) for name, weight in stored_weights(model).items()}
+    found = {name: tuple(own.shape) for name, own in weights.items() if name in wanted or "rotary_emb" not in name}
+    for name, tied in model.all_tied_weights_keys.items():
+        if name in found.keys() - wanted.keys() and torch.equal(weights[name], weights.get(tied, weights[name])):
+            del found[name]
     for name in wanted | found:
         if wanted.get(name) != found.get(name):
             raise UserError(
                 f"{source / 'config.json'} is another model's: it gives {name} the shape {wanted.get(name)}, and the "
                 f"checkpoint has {found.get(name)}. Set HF_CONFIG_DIR or --config-dir to the start model's folder."
             )
-    return {name: weights[name] for name in wanted}
+    return dict(as_published(model, ((name, weights.pop(name)) for name in wanted)))
 
 
 def _amend_config(path: Path, precision: str) -> None:
     """State the weights' precision, and repeat RoPE settings under the names that transformers 4 reads."""
     config = json.loads(path.read_bytes())
-    config |= dict.fromkeys(("dtype", "torch_dtype"), precision)
+    for part in (config, config.get("text_config") or {}):
+        part |= dict.fromkeys(("dtype", "torch_dtype"), precision)
     rope = config.get("rope_parameters") or {}
     if "rope_theta" in rope:
         config.setdefault("rope_theta", rope["rope_theta"])

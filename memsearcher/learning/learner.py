@@ -1,21 +1,22 @@
 """One rank of the learner. Every rank is given the whole batch and takes its own part, so all calls are collective."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
 
-from memsearcher.agent.trajectory import Context
 from memsearcher.errors import UserError
 from memsearcher.learning import lora
-from memsearcher.learning.head import CHUNK
 from memsearcher.learning.loss import grpo_terms
-from memsearcher.learning.model import Scorer, fixed_logprobs, load_model, shard, token_logprobs
-from memsearcher.learning.packing import Pack, Sample, Update, pack, pack_update, split_updates
+from memsearcher.learning.model import as_published, layers_of, load_model, shard, stored_weights
+from memsearcher.learning.packing import Pack, Sample, Update, largest_pack, pack, pack_update, split_fixed, split_updates
+from memsearcher.learning.recomputation import Recomputation, fewest_recomputed, spare_bytes
+from memsearcher.learning.scorers import PackedScorer, Scorer, fixed_logprobs, packing_fault, token_logprobs
 from memsearcher.learning.settings import Denominator, Device, LearnerSettings, LossSettings, Precision
 
 Sums = dict[str, Tensor]
@@ -37,25 +38,36 @@ class Learner:
                 "nccl" if device == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1
             )
         self.start_model, self.settings, self.device, self.precision = model, settings, torch.device(device), precision
-        causal, dtype = load_model(model).train(), getattr(torch, precision)
-        if settings.activation_checkpointing:
-            causal.gradient_checkpointing_enable({"use_reentrant": False})
+        mesh, dtype = init_device_mesh(device, (dist.get_world_size(),)), getattr(torch, precision)
+        faults = [None if dist.get_rank() else packing_fault(model, self.device)]
+        dist.broadcast_object_list(faults)
+        self.packing_fault = faults[0]  # Why this model takes the plain path, if it does.
+        scorer = Scorer if self.packing_fault else PackedScorer
+
+        causal = load_model(model, scorer.attention)
+        layers = layers_of(causal.get_decoder())
+        self.recomputation = Recomputation(layers, settings.recomputed_layers(len(layers)))
         if settings.lora_rank:
             lora.add_adapters(causal, settings.lora_rank, settings.lora_alpha, seed)
-        self.policy = shard(Scorer(causal), self.device, dtype)
+        self.policy = shard(scorer(causal), mesh, dtype)
         self.reference = self.policy if with_reference else None  # With its adapters off, it is the start model.
         if with_reference and not settings.lora_rank:
-            self.reference = shard(Scorer(load_model(model).requires_grad_(False)), self.device, dtype)
+            self.reference = shard(scorer(load_model(model, scorer.attention).requires_grad_(False)), mesh, dtype)
         self._trained = [parameter for parameter in self.policy.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.AdamW(
             self._trained, settings.learning_rate, weight_decay=settings.weight_decay, fused=True
         )
+        for own in self._trained:  # Now, so that the memory is taken, and every checkpoint has every weight's state.
+            moments = {name: torch.zeros_like(own) for name in ("exp_avg", "exp_avg_sq")}
+            self.optimizer.state[own] = {"step": torch.zeros((), device=self.device), **moments}
         self.skipped_in_a_row = 0
+        self._free_memory()
 
     def update(self, groups: Sequence[Sequence[Sample]], loss: LossSettings, temperature: float) -> dict[str, float]:
         """Learn from one batch of rollouts, in one or more optimiser steps. Returns the means over those steps."""
         self._set_rate(self.settings.learning_rate)
-        updates = split_updates(groups, self.settings.contexts_per_update, loss.skip_tied_groups)
+        split = split_fixed if self.settings.mini_batches == "fixed" else split_updates
+        updates = split(groups, self.settings.contexts_per_update, loss.skip_tied_groups)
         steps = [self._packs(update, loss.denominator) for update in updates]
         old: list[list[Tensor] | None]
         if loss.old_policy == "sampler":
@@ -85,31 +97,49 @@ class Learner:
         return [logprobs.tolist() for logprobs in fixed_logprobs(self.policy, packs, temperature)]
 
     def weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """The policy as a sampler takes it: whole, under Hugging Face's names, with any adapters folded in."""
-        return lora.plain_weights(dict(self.policy.named_parameters()), self.settings.lora_scaling, dtype)
+        """The policy as a sampler takes it: whole, as in the start model's files, with any adapters folded in."""
+        folded = lora.plain_weights(stored_weights(self.policy), self.settings.lora_scaling, dtype)
+        return as_published(self.policy.causal, folded)
 
     def rehearse(self, context_tokens: int) -> None:
-        """Run the largest pack that can come, and change nothing. Too little memory then shows now, not in a day."""
-        total = max(self.settings.micro_batch_tokens, context_tokens)
-        lengths = [min(context_tokens, total - start) for start in range(0, total, context_tokens)]
-        contexts = [Context() for _ in lengths]
-        for row, (context, length) in enumerate(zip(contexts, lengths, strict=True)):
-            sampled = min(length, CHUNK)
-            context.add_given([row % 2] * (length + 1 - sampled))
-            context.add_sampled([row % 2] * sampled, [0.0] * sampled)
-        largest = pack(list(map(Sample, contexts)), [0.0] * len(contexts), self.device)
+        """Run the largest pack that can come, and change no weight. Too little memory then shows now, not in a day.
+
+        With `activation_checkpointing: auto`, this also settles how many layers are recomputed.
+        """
+        largest = largest_pack(self._pack_tokens, context_tokens, self.device)
+        on_gpu, recomputation = self.device.type == "cuda", self.recomputation
+
+        def run() -> None:
+            token_logprobs(self.policy, largest, 1.0)[0].sum().backward()
+
         try:
-            moments = [] if self.optimizer.state else [torch.zeros_like(own) for own in 2 * self._trained]
-            for _ in range(1 + (self.device.type == "cuda")):  # The second pass meets the first one's gradients.
-                token_logprobs(self.policy, largest, 1.0)[0].sum().backward()
+            if self.settings.activation_checkpointing == "auto":
+                recomputation.count = recomputation.num_layers
+                with recomputation.measuring() as sizes:
+                    run()
+                recomputation.count = self._fewest_recomputed(sizes, run)
+            else:
+                run()
+            if on_gpu:  # This pass meets the earlier ones' gradients, as all but a step's first do.
+                run()
         except torch.OutOfMemoryError:
             raise UserError(
-                f"A pass over {total} tokens does not fit in memory. Lower learner.micro_batch_tokens or the "
-                "protocol's budgets, add ranks, or set learner.lora_rank. `memsearcher doctor` estimates each."
+                f"A pass over {len(largest.tree.token_ids)} tokens does not fit in memory, with {recomputation.count} "
+                f"of {recomputation.num_layers} layers recomputed. Lower learner.micro_batch_tokens or the protocol's "
+                "budgets, raise learner.activation_checkpointing, add ranks, or set learner.lora_rank. "
+                "`memsearcher doctor` estimates each."
             ) from None
-        del moments
         self.optimizer.zero_grad()
         self._free_memory()
+
+    def _fewest_recomputed(self, sizes: list[int], run: Callable[[], None]) -> int:
+        """For the rank with the least memory, since all wait for it anyway."""
+        if self.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+            run()
+        counts = [0] * dist.get_world_size()
+        dist.all_gather_object(counts, fewest_recomputed(sizes, spare_bytes(self.device, len(counts))))
+        return max(counts)
 
     def _grpo_step(
         self, packs: list[Pack], old: list[Tensor] | None, loss: LossSettings, temperature: float
@@ -130,9 +160,13 @@ class Learner:
             self._backward(terms, own, sums)
         return self._step(sums)
 
+    @property
+    def _pack_tokens(self) -> int:
+        """A longer context gets a pack to itself, as every one does on the plain path."""
+        return 1 if self.packing_fault else self.settings.micro_batch_tokens
+
     def _packs(self, update: Update, denominator: Denominator) -> list[Pack]:
-        max_tokens = self.settings.micro_batch_tokens
-        return pack_update(update, denominator, max_tokens, dist.get_rank(), dist.get_world_size(), self.device)
+        return pack_update(update, denominator, self._pack_tokens, dist.get_rank(), dist.get_world_size(), self.device)
 
     def _backward(self, terms: dict[str, Tensor], own: Pack, sums: Sums) -> None:
         # The weights already hold the whole step's denominator, so undo FSDP2's averaging over ranks.

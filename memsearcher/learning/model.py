@@ -1,52 +1,51 @@
-"""A Hugging Face model sharded by FSDP2, and its log-probabilities on a pack."""
+"""Any causal language model of transformers: loading it, sharding it by FSDP2, and naming its weights."""
 
+import itertools
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
-from transformers import AutoModelForCausalLM
-
-from memsearcher.errors import UserError
-from memsearcher.learning.attention import TREE_ATTENTION
-from memsearcher.learning.head import ChunkedHead
-from memsearcher.learning.packing import Pack
-from memsearcher.learning.tree import PrefixTree
-
-_CHANGE_THE_LOGITS = ("final_logit_softcapping", "logit_scale", "logits_scaling")
-
-
-class Scorer(torch.nn.Module):
-    """A causal model with our head in place of its own. The weights keep their names."""
-
-    def __init__(self, causal: Any) -> None:
-        super().__init__()
-        if not hasattr(causal, "model") or causal.lm_head.bias is not None or _changes_logits(causal.config):
-            raise UserError("This model's output head is not a plain matrix. Train a Qwen2, Qwen3 or Llama.")
-        self.model, self.lm_head = causal.model, causal.lm_head
-
-    def forward(self, tree: PrefixTree, places: Tensor, targets: Tensor, temperature: float) -> Any:
-        states = self.model(
-            input_ids=tree.token_ids[None], position_ids=tree.position_ids[None], tree=tree, use_cache=False
-        ).last_hidden_state[0]
-        head: Any = ChunkedHead
-        return head.apply(states.index_select(0, places), self.lm_head.weight, targets, temperature)
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GradientCheckpointingLayer,
+)
+from transformers.core_model_loading import revert_weight_conversion
 
 
-def load_model(folder: Path) -> Any:
-    return AutoModelForCausalLM.from_pretrained(folder, dtype="auto", attn_implementation=TREE_ATTENTION)
+def load_model(folder: Path, attention: str | None = None) -> Any:
+    """In eval mode, where it stays: dropout would make it another policy than the one that sampled."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    model = _auto_class(config).from_pretrained(folder, dtype="auto", attn_implementation=attention)
+    return _with_only_text_trained(model)
 
 
-def shard(model: Any, device: torch.device, computed: torch.dtype) -> Any:
+def empty_model(folder: Path) -> Any:
+    """The same from its config alone, on the meta device."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    with torch.device("meta"):
+        return _with_only_text_trained(_auto_class(config).from_config(config))
+
+
+def layers_of(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The repeated blocks, which are gathered and recomputed one at a time."""
+    if isinstance(model, GradientCheckpointingLayer):
+        return [model]
+    return [layer for child in model.children() for layer in layers_of(child)]
+
+
+def shard(model: Any, mesh: DeviceMesh, computed: torch.dtype) -> Any:
     """Trained weights are float32. Each layer is widened as it is sharded, so no rank holds a whole float32 copy."""
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     precision = MixedPrecisionPolicy(param_dtype=computed, reduce_dtype=torch.float32)
-    layers = [module for module in model.modules() if type(module).__name__ in model.model._no_split_modules]
-    for module in [*layers, model]:
+    for module in [*layers_of(model), model]:
         for parameter in module.parameters():
             if not isinstance(parameter, DTensor):
                 parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else computed)
@@ -54,19 +53,29 @@ def shard(model: Any, device: torch.device, computed: torch.dtype) -> Any:
     return model
 
 
-def token_logprobs(model: Any, pack: Pack, temperature: float) -> tuple[Tensor, Tensor]:
-    """The sampled tokens' log-probabilities, and the entropies of the distributions that they come from: [L] each."""
-    logprobs, entropy = model(pack.tree, pack.places, pack.targets, temperature)
-    return logprobs, entropy
+def stored_weights(model: torch.nn.Module) -> dict[str, Tensor]:
+    """The parameters and saved buffers, with a tied weight once."""
+    distinct = {name for name, _ in itertools.chain(model.named_parameters(), model.named_buffers())}
+    return {name: weight for name, weight in model.state_dict().items() if name in distinct}
 
 
-@torch.no_grad()
-def fixed_logprobs(model: Any, packs: list[Pack], temperature: float) -> list[Tensor]:
-    """Log-probabilities without a gradient, as the old policy and the reference give them."""
-    logprobs = [token_logprobs(model, pack, temperature)[0] for pack in packs]
-    model.reshard()  # With no backward pass to follow, FSDP2 would leave the root's parameters gathered.
-    return logprobs
+def as_published(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Undo what transformers renames and fuses as it loads, a layer at a time. Engines read the published layout."""
+    for _, layer in itertools.groupby(weights, key=lambda item: re.sub(r"(\.\d+)\..*", r"\1", item[0])):
+        for name, weight in revert_weight_conversion(model, dict(layer)).items():
+            is_part = weight.nbytes < weight.untyped_storage().nbytes()  # safetensors refuses to save a view.
+            yield name, (weight.clone() if is_part else weight).contiguous()
 
 
-def _changes_logits(config: Any) -> bool:
-    return any(getattr(config, name, None) not in (None, 1) for name in _CHANGE_THE_LOGITS)
+def _auto_class(config: Any) -> Any:
+    """A model that also takes images is kept whole, so that its export still fits its config."""
+    multimodal = config.get_text_config() is not config and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+
+
+def _with_only_text_trained(model: Any) -> Any:
+    if _auto_class(model.config) is AutoModelForImageTextToText:
+        model.requires_grad_(False)
+        for part in (model.get_decoder(), model.get_output_embeddings()):
+            part.requires_grad_(True)
+    return model

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from memsearcher.agent.trajectory import Context
 from memsearcher.learning.settings import Denominator
-from memsearcher.learning.tree import PrefixTree, shared_lengths
+from memsearcher.learning.tree import MIN_SHARED, PrefixTree, shared_lengths
 
 _PAIRS_PER_TOKEN = 16_384  # In a 3B model, this many pairs of query and key cost as much as a token's matrices.
-_KEYS_PER_TOKEN = 8  # Each segment copies its keys, so even a context that shares all takes this part of its length.
+KEYS_PER_TOKEN = 8  # Each segment copies its keys, so even a context that shares all takes this part of its length.
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Update:
 
     trained: Sequence[Sample]
     skipped: Sequence[Sample] = ()  # Of tied groups. They are not computed, but count in the denominator.
+    weight: float = 1.0  # Of its loss.
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,13 @@ class Pack:
     targets: Tensor  # [L]
     advantages: Tensor  # [L]
     sampler_logprobs: Tensor  # [L]
-    weights: Tensor  # [L], which sum to 1 over all the packs of all the ranks in a step that skips nothing
+    weights: Tensor  # [L], which sum to the update's over all the packs of all the ranks in a step that skips nothing
 
 
 def split_updates(groups: Sequence[Sequence[Sample]], contexts_per_update: int, skip_tied: bool) -> list[Update]:
     """Near-equal optimiser steps of whole groups, so that no small remainder gets a full-weight update."""
     num_updates = min(max(round(sum(map(len, groups)) / contexts_per_update), 1), len(groups))
-    skipped = [skip_tied and not any(sample.advantage for sample in group) for group in groups]
+    skipped = [skip_tied and _is_tied(group) for group in groups]
     shares: list[tuple[list[Sample], list[Sample]]] = [([], []) for _ in range(num_updates)]
     loads = [(0, share) for share in range(num_updates)]
     # The largest first, each to the lightest step. Skipped groups come last, so that the others are spread evenly.
@@ -56,6 +57,17 @@ def split_updates(groups: Sequence[Sequence[Sample]], contexts_per_update: int, 
         shares[share][skip].extend(group)
         heapq.heapreplace(loads, (load + len(group), share))
     return [Update(*share) for share in shares if share[0]]
+
+
+def split_fixed(groups: Sequence[Sequence[Sample]], contexts_per_update: int, skip_tied: bool) -> list[Update]:
+    """As the authors cut a batch: full optimiser steps, and then a remainder whose loss is scaled by its share."""
+    marked = [(sample, skip_tied and _is_tied(group)) for group in groups for sample in group]
+    updates = []
+    for start in range(0, len(marked), contexts_per_update):
+        share = marked[start : start + contexts_per_update]
+        trained, skipped = ([sample for sample, skip in share if skip == wanted] for wanted in (False, True))
+        updates.append(Update(trained, skipped, len(share) / contexts_per_update))
+    return [update for update in updates if update.trained]
 
 
 def pack_update(
@@ -69,7 +81,8 @@ def pack_update(
     counts = [count for sample in (*update.trained, *update.skipped) if (count := len(sample.context.logprobs))]
     total = sum(counts)
     samples = sorted((own for own in update.trained if own.context.logprobs), key=lambda own: _inputs(own.context))
-    weights = [1 / (total if denominator == "tokens" else len(own.context.logprobs) * len(counts)) for own in samples]
+    sizes = [total if denominator == "tokens" else len(own.context.logprobs) * len(counts) for own in samples]
+    weights = [update.weight / size for size in sizes]
     cuts = _cut([_inputs(sample.context) for sample in samples], max_tokens, num_ranks)
     return [pack(samples[own], weights[own], device) for own in cuts[rank::num_ranks]]
 
@@ -98,6 +111,21 @@ def pack(samples: Sequence[Sample], weights: Sequence[float], device: torch.devi
     )
 
 
+def largest_pack(max_tokens: int, context_tokens: int, device: torch.device) -> Pack:
+    """The most tokens that a pack can have, with the most keys: short contexts that share all that they may."""
+    length = min(context_tokens, 1024) if max_tokens > 1 else context_tokens
+    ending, rest = max(length // KEYS_PER_TOKEN, 1), max(max_tokens, context_tokens) - length
+    samples = []
+    for row in range(1 + (rest // ending if length - ending >= MIN_SHARED else rest // length)):
+        token_ids, sampled = [0] * (length - ending) + [row % 2] * (ending + 1), 1 if row else min(length, 1024)
+        samples.append(Sample(Context(token_ids, [False] * (length + 1 - sampled) + [True] * sampled, [0.0] * sampled)))
+    return pack(samples, [0.0] * len(samples), device)
+
+
+def _is_tied(group: Sequence[Sample]) -> bool:
+    return not any(sample.advantage for sample in group)
+
+
 def _inputs(context: Context) -> list[int]:
     """The tokens before the last sampled one. Nothing is predicted from the rest."""
     return context.token_ids[: -1 - context.loss_mask[::-1].index(True)]
@@ -111,7 +139,7 @@ def _cut(ordered: Sequence[list[int]], max_tokens: int, num_ranks: int) -> list[
     lengths, shared = list(map(len, ordered)), shared_lengths(ordered)
 
     def size_and_cost(length: int, taken: int) -> tuple[int, int]:
-        size = max(length - taken, length // _KEYS_PER_TOKEN)
+        size = max(length - taken, length // KEYS_PER_TOKEN)
         return size, size + (length**2 - taken**2) // (2 * _PAIRS_PER_TOKEN)
 
     def starts(max_cost: int) -> list[int]:

@@ -46,4 +46,6 @@ class PrefixTree:
         self.shapes = [shapes[row] for row in layout]  # Each segment's numbers of queries and of keys.
         self.key_places = joined([self.paths[row] for row in layout]) if any(shared) else None  # [all segments' keys]
         totals = [list(itertools.accumulate(side, initial=0)) for side in zip(*self.shapes, strict=True)]
-        self.query_bounds, self.key_bounds = torch.tensor(totals, dtype=torch.int32, device=device)
+        longest = map(max, zip(*self.shapes, strict=True))
+        # As FlashAttention takes them: where the segments' queries and keys start, and the most that one has of each.
+        self.bounds = (*torch.tensor(totals, dtype=torch.int32, device=device), *longest)

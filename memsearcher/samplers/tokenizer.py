@@ -26,7 +26,8 @@ def load_chat(model: Path, protocol: Protocol, window: int | None = None) -> Cha
     if not (tokenizer.chat_template or protocol.is_original):
         raise UserError(f"{model} has no chat template. Use an instruction-tuned model, or add chat_template.jinja.")
     stop_ids = _read_json(model / "generation_config.json").get("eos_token_id") or []
-    window = window or _read_json(model / "config.json").get("max_position_embeddings")
+    config = _read_json(model / "config.json")
+    window = window or (config.get("text_config") or config).get("max_position_embeddings")
     try:
         chat = Chat(tokenizer, protocol, stop_ids if isinstance(stop_ids, list) else [stop_ids], window)
     except TemplateError as error:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
@@ -39,13 +38,13 @@ class TransformersSampler:
         return completion
 
     async def load_weights(self, folder: Path) -> None:
-        missing = dict(self._model.named_parameters())
-        for file in sorted(folder.glob("*.safetensors")):
-            for name, weight in load_file(file).items():
-                if name in missing:
-                    missing.pop(name).copy_(weight)
-        if missing:
-            raise EngineError(f"{folder} lacks the weight {next(iter(missing))}. It must hold the whole model.")
+        """Through transformers, which renames and fuses some models' weights as it loads them."""
+        fresh, report = type(self._model).from_pretrained(
+            folder, config=self._model.config, dtype=self._model.dtype, output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise EngineError(f"{folder} lacks the weight {missing[0]}. It must hold the whole model.")
+        self._model.load_state_dict(fresh.state_dict())
 
     def close(self) -> None:
         self._waiting.clear()

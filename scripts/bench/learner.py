@@ -16,7 +16,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,22 @@ EXACT = LossSettings(clip=0.2, dual_clip=3.0, kl_coef=0.001, kl_clamp=10.0, entr
 FAST = replace(EXACT, skip_tied_groups=True, old_policy="sampler")
 
 Groups = list[list[Sample]]
+
+
+@dataclass(frozen=True)
+class Run:
+    loss: LossSettings | None  # None is the baseline.
+    auto: bool = False  # Recompute only the layers that the memory requires, and not all.
+    ties: bool = True
+
+
+RUNS = {
+    "baseline": Run(None),
+    "exact": Run(EXACT),
+    "auto": Run(EXACT, auto=True),
+    "fast": Run(FAST),
+    "fast_no_ties": Run(FAST, ties=False),
+}
 
 
 def make_groups(count: int, vocabulary: int, ties: bool = True) -> Groups:
@@ -64,20 +80,24 @@ def make_groups(count: int, vocabulary: int, ties: bool = True) -> Groups:
     return groups
 
 
-def settings_for(groups: Groups, tokens: int) -> LearnerSettings:
-    return LearnerSettings(1e-6, 0.01, 1.0, round(sum(map(len, groups)) / UPDATES), tokens, True, 3)
+def settings_for(groups: Groups, run: Run, tokens: int) -> LearnerSettings:
+    recomputed = "auto" if run.auto else True
+    return LearnerSettings(1e-6, 0.01, 1.0, round(sum(map(len, groups)) / UPDATES), tokens, recomputed, 3)
 
 
-def timed(model: Path, groups: Groups, loss: LossSettings | None, tokens: int, profile: bool) -> dict[str, float]:
-    """One phase after a short warm-up. With no `loss`, the baseline's."""
-    arguments: Any = (model, settings_for(groups, tokens), DEVICE, PRECISION)
-    learner = Learner(*arguments, with_reference=True) if loss else BaselineLearner(*arguments)
-    learner.update([groups[0][:3]], loss or EXACT, 1.0)
+def timed(model: Path, groups: Groups, run: Run, tokens: int, profile: bool) -> dict[str, float]:
+    """One phase, after a warm-up on one group."""
+    arguments: Any = (model, settings_for(groups, run, tokens), DEVICE, PRECISION)
+    learner = Learner(*arguments, with_reference=True) if run.loss else BaselineLearner(*arguments)
+    if run.auto:
+        learner.rehearse(max(len(sample.context.token_ids) for group in groups for sample in group))
+    learner.update([groups[0][: None if DEVICE == "cuda" else 3]], run.loss or EXACT, 1.0)
     with torch.profiler.profile() if profile else nullcontext() as profiler:
         started = time.perf_counter()
-        report = learner.update(groups, loss or EXACT, 1.0)  # Reading its report waits for a GPU.
+        report = learner.update(groups, run.loss or EXACT, 1.0)  # Reading its report waits for a GPU.
         figures = {"seconds": time.perf_counter() - started, "grad_norm": report["grad_norm"]}
     assert report["updates"] == UPDATES, report
+    figures["recomputed"] = learner.recomputation.count / learner.recomputation.num_layers if run.loss else 1.0
     for event in profiler.key_averages() if profiler else ():
         kind = "attention" if "attention" in event.key or "attn" in event.key else "other"
         kind = "matrix" if event.key in ("aten::mm", "aten::addmm") else kind
@@ -91,21 +111,24 @@ def timed(model: Path, groups: Groups, loss: LossSettings | None, tokens: int, p
 
 def apart(function: Any, *arguments: Any) -> Any:
     """In a new process, so that each peak of memory is its own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    context = multiprocessing.get_context("forkserver")  # Whose children have imported all this already.
+    context.set_forkserver_preload(["memsearcher.learning.learner"])
+    with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, *arguments).result()
 
 
-def arithmetic(shape: tuple[int, ...], groups: Groups, loss: LossSettings | None, tokens: int) -> dict[str, float]:
+def arithmetic(shape: tuple[int, ...], groups: Groups, run: Run, tokens: int, recomputed: float) -> dict[str, float]:
     """Floating-point operations by part. A backward pass counts as two forward ones, and a recomputation as one."""
     width, inner, layers, heads, key_heads, vocabulary = shape
     per_token = 2 * layers * width * (2 * width + 2 * width * key_heads // heads + 3 * inner)
     parts = dict.fromkeys(("layers", "attention", "head"), 0.0)
-    skip_tied = bool(loss and loss.skip_tied_groups)
-    for number, update in enumerate(split_updates(groups, settings_for(groups, tokens).contexts_per_update, skip_tied)):
+    loss, size = run.loss, settings_for(groups, run, tokens).contexts_per_update
+    for number, update in enumerate(split_updates(groups, size, bool(loss and loss.skip_tied_groups))):
         if loss:
             packs = pack_update(update, "tokens", tokens, 0, 1, torch.device("cpu"))
             shapes, scored = [own for pack in packs for own in pack.tree.shapes], sum(len(p.targets) for p in packs)
-            passes = head_passes = 5 + (number > 0 and loss.old_policy == "learner")
+            head_passes = 5 + (number > 0 and loss.old_policy == "learner")
+            passes = head_passes - 1 + recomputed
         else:
             shapes = [(len(sample.context.token_ids),) * 2 for sample in update.trained]
             scored, passes, head_passes = sum(queries for queries, _ in shapes), 6, 5
@@ -117,42 +140,38 @@ def arithmetic(shape: tuple[int, ...], groups: Groups, loss: LossSettings | None
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--groups", type=int, default=32 if DEVICE == "cuda" else 8, help="a multiple of 8")
+    parser.add_argument("--groups", type=int, default=16 if DEVICE == "cuda" else 8, help="a multiple of 8")
     parser.add_argument("--tokens", type=int, default=8192, help="in a micro-batch, on both sides")
     parser.add_argument("--profile", action="store_true", help="split each time by kind of operator")
+    parser.add_argument("--quick", action="store_true", help="only try that it runs, on a thin model")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     if arguments.groups < 8 or arguments.groups % 8:
         parser.error("--groups must be a multiple of 8, to give four optimiser steps with half of each tied.")
-    shape, count, tokens = SHAPES[DEVICE], arguments.groups, arguments.tokens
-    groups, untied = (make_groups(count, shape[-1], ties) for ties in (True, False))
-    runs = {
-        "baseline": (groups, None),
-        "exact": (groups, EXACT),
-        "fast": (groups, FAST),
-        "fast_no_ties": (untied, FAST),
-    }
+    shape, count, tokens = SHAPES["thin" if arguments.quick else DEVICE], arguments.groups, arguments.tokens
 
     figures: dict[str, Any] = {"device": torch.cuda.get_device_name() if DEVICE == "cuda" else "cpu"}
-    figures["tokens"] = sum(len(sample.context.token_ids) for group in groups for sample in group)
     with tempfile.TemporaryDirectory() as scratch:
         model = apart(write_model, Path(scratch, "model"), shape)
-        for name, (own, loss) in runs.items():
-            result = apart(timed, model, own, loss, tokens, arguments.profile)
-            parts = arithmetic(shape, own, loss, tokens)
+        for name, run in RUNS.items():
+            groups = make_groups(count, shape[-1], run.ties)
+            figures["tokens"] = sum(len(sample.context.token_ids) for group in groups for sample in group)
+            result = apart(timed, model, groups, run, tokens, arguments.profile)
+            parts = arithmetic(shape, groups, run, tokens, result["recomputed"])
             result |= {"tflop": sum(parts.values()) / 1e12, "tokens_per_second": figures["tokens"] / result["seconds"]}
             result |= {f"{part}_share": value / sum(parts.values()) for part, value in parts.items()}
             result["tflop_per_second"] = result["tflop"] / result["seconds"]
             figures |= {f"{name}_{key}": value for key, value in result.items()}
-            if loss:
+            if run.loss:
                 figures[f"speedup_{name}"] = figures["baseline_seconds"] / result["seconds"]
                 figures[f"bound_{name}"] = figures["baseline_tflop"] / result["tflop"]
-            print(f"{name}: {result['seconds']:.1f} s", file=sys.stderr)
-        figures["grad_norm_error"] = abs(figures["exact_grad_norm"] / figures["baseline_grad_norm"] - 1)
+            print(f"{name}: {result['seconds']:.1f} s, {result['peak_gb']:.1f} GB", file=sys.stderr)
+        errors = (abs(figures[f"{name}_grad_norm"] / figures["baseline_grad_norm"] - 1) for name in ("exact", "auto"))
+        figures["grad_norm_error"] = max(errors)
 
         thin = apart(write_model, Path(scratch, "thin"), SHAPES["thin"])
         sizes = (make_groups(scale * count, SHAPES["thin"][-1]) for scale in (1, 10))
-        once, tenfold = (apart(timed, thin, own, EXACT, tokens, False)["seconds"] for own in sizes)
+        once, tenfold = (apart(timed, thin, own, RUNS["exact"], tokens, False)["seconds"] for own in sizes)
         figures["time_ratio_at_10x"] = tenfold / once
     print(json.dumps(figures) if arguments.json else "\n".join(f"{key}: {own}" for key, own in figures.items()))
 

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
 
+from memsearcher.learning.attention import TREE_ATTENTION
 from memsearcher.learning.loss import grpo_terms
 from memsearcher.learning.model import load_model, shard
 from memsearcher.learning.packing import Sample, split_updates
@@ -36,11 +38,11 @@ class BaselineLearner:
     def __init__(self, model: Path, settings: LearnerSettings, device: str, precision: str) -> None:
         dist.init_process_group("nccl" if device == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
         self.settings, self.device, dtype = settings, torch.device(device), getattr(torch, precision)
-        policy = load_model(model).train()
+        mesh, policy = init_device_mesh(device, (1,)), load_model(model, TREE_ATTENTION).train()
         if settings.activation_checkpointing:
             policy.gradient_checkpointing_enable({"use_reentrant": False})
-        self.policy = shard(policy, self.device, dtype)
-        self.reference = shard(load_model(model).requires_grad_(False), self.device, dtype)
+        self.policy = shard(policy, mesh, dtype)
+        self.reference = shard(load_model(model, TREE_ATTENTION).requires_grad_(False), mesh, dtype)
         self.optimizer = torch.optim.AdamW(
             self.policy.parameters(), settings.learning_rate, weight_decay=settings.weight_decay, fused=True
         )

@@ -65,6 +65,22 @@ def weights_of(learner):
     return {name: shard.full_tensor().detach().clone() for name, shard in learner.policy.named_parameters()}
 
 
+def with_small_adapters(learner, deviation):
+    """Moves the adapters by about so much. Gives the weights before and after, as float32 has them."""
+    start = {name: weight.clone() for name, weight in learner.weights(torch.float32)}
+    torch.manual_seed(0)
+    for name, shard in learner.policy.named_parameters():
+        if "lora_B" in name:
+            shard.detach().to_local().normal_(0, deviation)
+    return start, dict(learner.weights(torch.float32))
+
+
+def arrived_share(found, start, exact):
+    """How far `found` has moved from `start` in the direction of `exact`, with 1 for all the way."""
+    moved, wanted = (torch.cat([(own[name] - start[name]).flatten() for name in start]) for own in (found, exact))
+    return (moved @ wanted / (wanted @ wanted)).item()
+
+
 def learner_gradient(learner, groups, loss=LOSS, temperature=1.0):
     """The gradient that reaches the optimiser, which is kept from applying it."""
     seen = {}
@@ -91,7 +107,7 @@ def plain_loss_and_gradient(model, reference, groups, loss=LOSS, temperature=1.0
     by_context = loss.denominator == "contexts"
     total = (torch.stack([own.mean() for own in losses]) if by_context else torch.cat(losses)).mean()
     total.backward()
-    return total.item(), {name: parameter.grad for name, parameter in policy.named_parameters()}
+    return total.item(), {name: own.grad for name, own in policy.named_parameters() if own.grad is not None}
 
 
 def plain_gradient(*arguments, **options):

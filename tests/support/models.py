@@ -1,14 +1,43 @@
 """Tiny random models, with a byte-level tokenizer laid out like Qwen's."""
 
+from dataclasses import dataclass, field
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 VOCABULARY = 320  # Wider than the tokenizer, as Qwen's head is.
+
+
+@dataclass(frozen=True)
+class Family:
+    packed: bool  # Whether the packed path is right for it.
+    fields: dict = field(default_factory=dict)
+    vision: dict | None = None  # With this, the fields are its text model's.
+
+
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **{f"linear_num_{part}_heads": 2 for part in ("key", "value")},
+    **{f"linear_{part}_head_dim": 32 for part in ("key", "value")},
+}
+_WINDOW = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 64}
+_VISION = {"hidden_size": 32, "intermediate_size": 32}
+FAMILIES = {
+    "qwen2": Family(True),
+    "qwen3": Family(True),
+    "llama": Family(True, {"attention_dropout": 0.5}),
+    "qwen3_moe": Family(True, {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 32}),
+    "qwen3_5_text": Family(False, _HYBRID),
+    "qwen3_5": Family(False, _HYBRID, _VISION | {"depth": 1, "num_heads": 1, "out_hidden_size": 64}),
+    "gemma2": Family(False, {"sliding_window": 16384, "final_logit_softcapping": 2.0}),
+    "gemma3": Family(False, _WINDOW, _VISION | {"num_hidden_layers": 1, "num_attention_heads": 1}),
+    "granite": Family(False, {"logits_scaling": 8.0}),
+}
 
 
 def make_tokenizer(template=CHATML):
@@ -21,7 +50,7 @@ def make_tokenizer(template=CHATML):
     return PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<|im_end|>", chat_template=template)
 
 
-def write_model(folder, family="qwen2", tied=True, seed=0, **changes):
+def write_model(folder, family="qwen2", tied=True, seed=0, vision=None, **changes):
     tokenizer = make_tokenizer()
     shape = {
         "vocab_size": VOCABULARY,
@@ -38,13 +67,22 @@ def write_model(folder, family="qwen2", tied=True, seed=0, **changes):
         "eos_token_id": tokenizer.eos_token_id,
     }
     torch.manual_seed(seed)
-    AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | changes)).save_pretrained(folder)
+    if vision:
+        parts = {"text_config": shape | changes, "vision_config": vision, "tie_word_embeddings": tied}
+        AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **parts)).save_pretrained(folder)
+    else:
+        AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | changes)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 
 
+def write_family(folder, family, **changes):
+    return write_model(folder, family, vision=FAMILIES[family].vision, **FAMILIES[family].fields | changes)
+
+
 def load_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    kind = AutoModelForImageTextToText if AutoConfig.from_pretrained(folder).sub_configs else AutoModelForCausalLM
+    return kind.from_pretrained(folder, dtype=torch.float32)
 
 
 def plain_logprobs(model, context, temperature=1.0):
