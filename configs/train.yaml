@@ -6,7 +6,7 @@ defaults:
   - recipe: paper_3b
   - preset: null      # fast turns on the savings that change the algorithm: see docs/performance.md.
 
-model: ???            # A Hugging Face name or folder: a dense Qwen2, Qwen3 or Llama with a chat template.
+model: ???            # A Hugging Face name or folder: any causal language model with a chat template.
 save_path: ???        # The run folder. The same command resumes from its last checkpoint.
 seed: 0
 steps: null           # GRPO steps; null is one epoch.
@@ -28,6 +28,7 @@ data:
   train: ???          # Question files, or folders of them.
   test: []            # Held-out questions, answered greedily before and after GRPO.
   test_limit: null    # The first N of each test file.
+  drop_last: false    # With steps=null, leave out a last partial batch. Otherwise the next epoch fills it.
 
 retriever:            # The first of url, index and corpus that is set is used.
   url: null           # A running search server.
@@ -75,9 +76,10 @@ learner:
   learning_rate: 1.0e-6       # AdamW, constant.
   weight_decay: 0.01
   max_grad_norm: 1.0
-  contexts_per_update: 640    # A step is cut into near-equal optimiser steps of about this size.
+  contexts_per_update: 640    # A step is cut into optimiser steps of about this size.
+  mini_batches: even          # Near-equal ones of whole groups. Or fixed: full ones and a remainder, as the authors do.
   micro_batch_tokens: 16384   # In one pass of one rank. It changes memory and speed, never the gradient.
-  activation_checkpointing: true
+  activation_checkpointing: auto   # Layers to recompute: as few as the memory allows, true, false or a number.
   max_skipped_updates: 3      # Stop after this many non-finite gradients in a row.
   lora_rank: 0                # Above 0, GRPO trains adapters of this rank on every linear layer, and nothing else.
   lora_alpha: 32              # An adapter's output is scaled by lora_alpha / lora_rank.

@@ -11,6 +11,7 @@ steps: null
 save_every: 20
 data:
   train: ${data.dir}/nq+hotpotqa_train_converted.parquet
+  drop_last: true
 cluster: {nodes: 1, ranks_per_node: 8}
 protocol:   # The authors train under stricter rules than they evaluate under.
   missing_memory: stop
@@ -26,4 +27,4 @@ rollout:
   save_every: 10
 reward: paper
 loss: {clip: 0.2, dual_clip: 3.0, kl_coef: 0.001, kl_clamp: 10.0, entropy_coef: 0.001}
-learner: {learning_rate: 1.0e-6, weight_decay: 0.01, max_grad_norm: 1.0, contexts_per_update: 640}
+learner: {learning_rate: 1.0e-6, weight_decay: 0.01, max_grad_norm: 1.0, contexts_per_update: 640, mini_batches: fixed}

@@ -33,6 +33,7 @@ class Chat:
         *_, self._results_start, self._results_end = self._frame(["user", "assistant", "user"])
 
         self.end_id: int | None = None
+        self.cut_id: int | None = None  # A stop that leaves its reply unfinished.
         self.stop_ids: frozenset[int] = frozenset()
         self.stop_text = "" if protocol.is_original else _END
         self._added_start = self._special_start = _start_of([] if protocol.is_original else ["<|"])
@@ -43,7 +44,8 @@ class Chat:
             self._special_start = _start_of(str(t) for t in tokenizer.added_tokens_decoder.values() if t.special)
             after_reply = self.encode(self._results_start)[0]
             self.end_id = end_id = after_reply if after_reply in added.values() else tokenizer.eos_token_id
-            self.stop_ids = frozenset({end_id, tokenizer.eos_token_id, *stop_ids} - {None})
+            self.cut_id = added.get(_START) if protocol.is_original_training else None
+            self.stop_ids = frozenset({end_id, tokenizer.eos_token_id, self.cut_id, *stop_ids} - {None})
             self.stop_text, self._automatic_start = self.decode([end_id]), self.decode(tokenizer.encode("")[:1])
 
         self.fixed_tokens = len(self.encode(self.prompt("", "")))

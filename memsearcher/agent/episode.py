@@ -110,8 +110,9 @@ class Episode:
         if isinstance(sampled, Completion):
             token_ids = sampled.token_ids
             context.add_sampled(token_ids, sampled.logprobs)
-            ended = not chat.stop_ids.isdisjoint(token_ids[-1:])
-            sampled = Reply(chat.decode(token_ids[:-1] if ended else token_ids), ended, len(prompt), len(token_ids))
+            stop = next((token for token in token_ids[-1:] if token in chat.stop_ids), None)
+            text, ended = chat.decode(token_ids if stop is None else token_ids[:-1]), stop not in (None, chat.cut_id)
+            sampled = Reply(text, ended, len(prompt), len(token_ids), other_stop=stop not in (None, chat.end_id))
         else:
             context.add_given(chat.encode_reply(sampled.text))  # Only to keep count: text is never trained on.
         self._text += sampled.text

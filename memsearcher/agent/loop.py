@@ -25,7 +25,7 @@ async def memsearcher(episode: Episode) -> Trajectory:
         await episode.call_tools(calls)
         update = await episode.show_results()
         written = parse_memory(update.text) if episode.accepts(update) else None
-        if written is not None:
+        if written or (written == "" and not protocol.is_original_training):  # To the authors, an empty one is none.
             memory = episode.remember(written)
         elif protocol.missing_memory == "stop":
             return episode.stop(StopReason.NO_MEMORY if update.ended else StopReason.REPLY_CUT)

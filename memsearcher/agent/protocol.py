@@ -66,6 +66,11 @@ class Protocol:
         return self.rules == "original"
 
     @property
+    def is_original_training(self) -> bool:
+        """The authors' trainer, unlike their evaluation, stops at a reply that is cut or that opens a new message."""
+        return self.is_original and self.cut_reply == "stop"
+
+    @property
     def prompt_budget(self) -> int:
         """The most tokens that the question, the memory and any passages can add to a prompt."""
         searches = (MAX_GATHERED_SEARCHES if self.agent == "ircot" else 1) * ("{passages}" in self.user)

@@ -51,9 +51,10 @@ class Context:
 @dataclass(frozen=True)
 class Reply:
     text: str
-    ended: bool  # False if a token limit cut it.
+    ended: bool  # False if a token limit cut it, or under the authors' training rules if it began another message.
     prompt_tokens: int = 0
     tokens: int = 0
+    other_stop: bool = False  # It stopped at another token than the end of a turn, such as <|endoftext|>.
 
     @property
     def context_tokens(self) -> int:

@@ -96,10 +96,15 @@ class Learner:
         packs = [pack([sample], [1.0], self.device) for sample in samples]
         return [logprobs.tolist() for logprobs in fixed_logprobs(self.policy, packs, temperature)]
 
-    def weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """The policy as a sampler takes it: whole, as in the start model's files, with any adapters folded in."""
-        folded = lora.plain_weights(stored_weights(self.policy), self.settings.lora_scaling, dtype)
-        return as_published(self.policy.causal, folded)
+    def weights(self, dtype: torch.dtype, empty: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """The policy as a sampler takes it: whole, as in the start model's files, with any adapters folded in.
+
+        With `empty`, they are meta tensors, and the call is not collective.
+        """
+        stored = stored_weights(self.policy)
+        if empty:
+            stored = {name: torch.empty(own.shape, dtype=own.dtype, device="meta") for name, own in stored.items()}
+        return as_published(self.policy.causal, lora.plain_weights(stored, self.settings.lora_scaling, dtype))
 
     def rehearse(self, context_tokens: int) -> None:
         """Run the largest pack that can come, and change no weight. Too little memory then shows now, not in a day.

@@ -1,7 +1,6 @@
 """LoRA through peft: adding adapters, switching them off, and folding them into plain weights."""
 
 import functools
-import re
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -25,8 +24,9 @@ def add_adapters(model: Any, rank: int, alpha: int, seed: int) -> None:
         raise UserError("This model has no linear layers for LoRA to adapt. Set learner.lora_rank=0.")
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        pattern = "|".join(map(re.escape, targets))
-        inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=alpha, target_modules=pattern), model, _NAME)
+        # In a holder, because peft would turn from these layers to the experts of a mixture that it recognises.
+        config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=[f"0.{name}" for name in targets])
+        inject_adapter_in_model(config, torch.nn.Sequential(model), _NAME)
     for name in targets:
         layer = model.get_submodule(name)
         layer.forward = functools.partial(_forward, layer)
@@ -86,6 +86,6 @@ def _round_stochastically(weight: Tensor, name: str) -> Tensor:
 
     bfloat16 is the upper half of float32: add noise to the lower half, and drop it. A weight always gets the same noise.
     """
-    rng = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
+    rng = torch.Generator("cpu" if weight.is_meta else weight.device).manual_seed(zlib.crc32(name.encode()))
     noise = torch.randint(2**16, weight.shape, generator=rng, dtype=torch.int32, device=weight.device)
     return noise.add_(weight.view(torch.int32)).bitwise_and_(-(2**16)).view(torch.float32).bfloat16()

@@ -15,7 +15,7 @@ from memsearcher.learning.model import layers_of, load_model
 from memsearcher.learning.packing import Pack, Sample, pack
 from memsearcher.learning.tree import MIN_SHARED, PrefixTree
 
-_TOLERANCE = 1e-3  # Of a log-probability. The paths' rounding differs by up to about 1e-4 in float32.
+_TOLERANCE = 3e-4  # Of the log-probabilities' deviation. Rounding alone stays under a tenth of this.
 
 
 class Scorer(torch.nn.Module):
@@ -89,7 +89,7 @@ def packing_fault(folder: Path, device: torch.device) -> str | None:
         raise
     except Exception as failure:  # Models fail on a foreign attention in every way, and each means the same.
         return f"it fails with {failure!r:.120}"
-    return None if error < _TOLERANCE else f"its log-probabilities differ by up to {error:.2g}"
+    return None if error < _TOLERANCE * expected.std() else f"its log-probabilities differ by up to {error:.2g}"
 
 
 def _shows_only_at_length(config: Any) -> str | None:

@@ -9,14 +9,22 @@ from memsearcher.agent.interfaces import Completion, Request
 from memsearcher.errors import EngineError
 from memsearcher.samplers.local import EngineSettings
 
+# FlashInfer ships no binaries, and builds them at warm-up with the system's nvcc, which must then match torch's CUDA.
+# Seeded requests never use its sampler, and vLLM has an all-reduce of its own.
+_NO_FLASHINFER = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
+
 
 class VLLMSampler:
     def __init__(self, settings: EngineSettings) -> None:
         _prepare_environment(settings)  # vLLM reads some of it on import.
         from vllm import AsyncEngineArgs
+        from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
-        self.engine: Any = AsyncLLM.from_engine_args(AsyncEngineArgs(**engine_arguments(settings)))
+        # As for offline batches, vLLM then takes its largest limits for the card: on an H100, 1,024 sequences and
+        # 16,384 tokens a pass. Otherwise they are 128 and 2,048, and most of our work is reading long prompts.
+        arguments = AsyncEngineArgs(**engine_arguments(settings))
+        self.engine: Any = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
         self._request_ids = itertools.count()
         # On a CPU, vLLM 0.32 dies when the prompt of a seeded request is split between two passes.
         self._takes_seeds = settings.device != "cpu"
@@ -61,17 +69,6 @@ class VLLMSampler:
         self.engine.shutdown()
 
 
-class WorkerExtension:
-    """vLLM mixes this class into each of its workers."""
-
-    def load_weights_from(self: Any, folder: str) -> None:
-        self.reload_weights(weights_path=folder)
-        if self.device.type == "cpu" and self.model_config.hf_config.tie_word_embeddings:
-            # The CPU backend multiplies by a packed copy of a tied head, which a reload leaves on the old weights.
-            head = self.model_runner.get_model().lm_head
-            head.quant_method.process_weights_after_loading(head)
-
-
 def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
     arguments: dict[str, Any] = {
         "model": str(settings.model),
@@ -81,16 +78,18 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
         "distributed_executor_backend": "mp" if settings.tensor_parallel > 1 else "uni",
         "enable_prefix_caching": True,
         "skip_tokenizer_init": True,
+        "language_model_only": True,
         "generation_config": "vllm",  # Keeps the model folder's sampling defaults out.
         # Raw values ignore the temperature. Processed ones include it, but also what top-p and top-k cut off.
         "logprobs_mode": "raw_logprobs" if settings.temperature == 1 else "processed_logprobs",
-        "worker_extension_cls": f"{__name__}.{WorkerExtension.__name__}",
+        "worker_extension_cls": "memsearcher.samplers.vllm_worker.WorkerExtension",
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
     }
     if settings.device == "cpu":
         return arguments | {"enforce_eager": True, "kv_cache_memory_bytes": int(settings.cpu_cache_gib * 2**30)}
     arguments["gpu_memory_utilization"] = settings.gpu_memory_share
+    arguments["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}  # See _NO_FLASHINFER.
     if settings.weight_transfer:
         arguments["weight_transfer_config"] = {"backend": settings.weight_transfer}
         arguments["enable_sleep_mode"] = settings.weight_transfer == "ipc"
@@ -101,9 +100,10 @@ def _prepare_environment(settings: EngineSettings) -> None:
     os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
     # Without an address, vLLM finds one by opening a socket toward a public DNS server.
     defaults = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_LOGGING_LEVEL": "WARNING"}
+    defaults |= _NO_FLASHINFER
     if settings.device == "cpu":
         defaults |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-        defaults |= {"TORCHDYNAMO_DISABLE": "1", "VLLM_LOGGING_LEVEL": "ERROR"}  # It warns of a tied head every step.
+        defaults |= {"TORCHDYNAMO_DISABLE": "1", "VLLM_LOGGING_LEVEL": "ERROR"}  # It warns of all that a CPU lacks.
     if settings.weight_transfer == "ipc":
         # CUDA handles hold Python classes, which reach the engine's own process, over a local socket, only as pickles.
         defaults["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"

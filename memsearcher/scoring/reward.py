@@ -1,7 +1,7 @@
 """The reward: 0 for a bad format, 0.1 for a well-formed wrong answer, otherwise token F1.
 
 A trajectory is scored once, on its last context. `paper` is the authors' rule exactly. `monotone` differs in two ways:
-it pays only for the answer that evaluation would read, and a little overlap never scores below none.
+it pays for just the answers that evaluation would read, and a little overlap never scores below none.
 """
 
 import json
@@ -33,6 +33,8 @@ def reward(trajectory: Trajectory, golden_answers: Sequence[str], rule: RewardRu
     replies = trajectory.turns[-1].replies
     if trajectory.stop_reason is StopReason.OVERFLOW or (rule == "monotone" and trajectory.answer is None):
         return Reward(0.0, trajectory.stop_reason.value)
+    if rule == "paper" and replies[-1].other_stop:
+        return Reward(0.0, "no_eos")
     if fault := _format_fault(replies):
         return Reward(0.0, fault)
     answer = last_box(replies[-1].text) if rule == "paper" else trajectory.answer

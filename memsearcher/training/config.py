@@ -1,5 +1,6 @@
 """The training settings as types. `configs/train.yaml` has their defaults and explains each."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,6 +49,7 @@ class DataSettings:
     train: Annotated[Paths, Field(min_length=1)]
     test: Paths
     test_limit: PositiveInt | None
+    drop_last: bool
 
 
 @dataclass(frozen=True)
@@ -155,6 +157,10 @@ class Config:
         require(self.data.test or not self.validate_every, "validate_every needs held-out questions in data.test")
         by_sampler = self.loss.old_policy == "sampler"
         require(by_sampler or not self.rollout.overlap, "rollout.overlap needs loss.old_policy=sampler")
+
+    def num_steps(self, num_questions: int) -> int:
+        epoch = num_questions / self.rollout.questions
+        return self.steps or max(math.floor(epoch) if self.data.drop_last else math.ceil(epoch), 1)
 
 
 def load_config(overrides: Sequence[str]) -> Config:

@@ -1,7 +1,6 @@
 """A whole run: warm start, evaluate, GRPO, merge, and evaluate the merged weights."""
 
 import logging
-import math
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +45,7 @@ def train_warm_start(config: Config) -> Path:
 def _train_from_checkpoint(config: Config, setup: Setup, start: Path) -> dict[str, Any]:
     run = config.save_path
     done = last_whole_step(run)
-    last = max(config.steps or math.ceil(len(setup.questions) / config.rollout.questions), done)
+    last = max(config.num_steps(len(setup.questions)), done)
     steps, final, stored = range(done + 1, last + 1), step_folder(run, last), stored_progress(run, done)
     batches = Batches(setup.questions, config.rollout.questions, config.seed, done, stored)
     inputs = {"data_sha256": batches.sha256, "passages_sha256": setup.index.get("passages_sha256")}

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from memsearcher.actors import gather
-from memsearcher.learning.lora import plain_names
+from memsearcher.learning.footprint import transfer_buffer_bytes
 from memsearcher.training.rank import Location, Rank
 
 
@@ -56,19 +56,20 @@ class Weights:
     def metadata(self) -> list[Any]:
         from vllm.distributed.weight_transfer import ParamMeta
 
-        shards = dict(self._learner.policy.named_parameters())
-        return [ParamMeta(plain, self._dtype, tuple(shards[name].shape)) for plain, name in plain_names(shards).items()]
+        weights = self._learner.weights(self._dtype, empty=True)
+        return [ParamMeta(name, weight.dtype, tuple(weight.shape)) for name, weight in weights]
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
         yield from self._learner.weights(self._dtype)
 
 
-def trainer_info(backend: str, rank: int, num_engine_gpus: int, first: Location) -> Any:
+def trainer_info(backend: str, rank: int, num_engine_gpus: int, first: Location, buffer_bytes: int) -> Any:
+    """Both backends send a buffer at a time. Unpacked, IPC would hold a second whole model on every GPU."""
     from vllm.distributed.weight_transfer.ipc_engine import IPCTrainerInitInfo
     from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
 
     if backend == "ipc":
-        return IPCTrainerInitInfo(rank=rank)
+        return IPCTrainerInitInfo(rank=rank, packed=True, packed_buffer_size_bytes=buffer_bytes)
     return NCCLTrainerInitInfo(first.address, first.free_port, world_size=1 + num_engine_gpus, rank=rank)
 
 
@@ -77,10 +78,12 @@ def connect_rank(
 ) -> None:
     from vllm.distributed.weight_transfer import WeightTransferTrainerFactory
 
+    dtype = getattr(torch, precision)
+    buffer_bytes = transfer_buffer_bytes(own for _, own in rank.learner.weights(dtype, empty=True))
     rank.sender = WeightTransferTrainerFactory.trainer_init(
-        trainer_info(backend, dist.get_rank(), len(workers) * tensor_parallel, first),
+        trainer_info(backend, dist.get_rank(), len(workers) * tensor_parallel, first, buffer_bytes),
         client=Engines(workers, tensor_parallel),
-        source=Weights(rank.learner, getattr(torch, precision)),
+        source=Weights(rank.learner, dtype),
     )
 
 
