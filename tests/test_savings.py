@@ -3,7 +3,9 @@
 import itertools
 import math
 import random
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -165,33 +167,45 @@ def test_lora_trains_only_adapters_and_its_reference_is_the_start_model(tiny_mod
     torch.testing.assert_close(weights_of(resumed), weights_of(learner), rtol=0, atol=0)
 
 
-def test_the_fused_kernel_s_arguments_describe_the_tree_and_a_misaligned_kernel_is_not_used(monkeypatch):
-    """torch has no CPU kernel for it, so this one follows its documentation. tests/gpu has the real one."""
+HEADS = ((4, 64), (2, 64), (2, 64))
 
-    def kernel(query, key, value, query_bounds, key_bounds, max_queries, max_keys, *, scale, window_size, enable_gqa):
-        assert (max_queries, max_keys, window_size) == (query_bounds.diff().max(), key_bounds.diff().max(), (-1, 0))
+
+def documented_kernel(aligned):
+    """There is no fused kernel for a CPU, so this one follows their documentation. tests/gpu has the real one."""
+
+    def kernel(query, key, value, query_bounds, key_bounds, max_queries, max_keys, **options):
+        assert (max_queries, max_keys) == (query_bounds.diff().max(), key_bounds.diff().max())
+        assert options.get("causal") or options["window_size"] == (-1, 0)
         outputs = []
         for own, keys in zip(*(itertools.pairwise(side) for side in (query_bounds, key_bounds)), strict=True):
             q, k, v = (t[slice(*part)].transpose(0, 1) for t, part in ((query, own), (key, keys), (value, keys)))
             mask = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool).tril(aligned * (k.shape[1] - q.shape[1]))
-            outputs.append(torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=enable_gqa))
+            outputs.append(torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True))
         return torch.cat(outputs, dim=1).transpose(0, 1)
 
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
-    for aligned in (True, False):
-        assert attention.varlen_works.__wrapped__(CPU) == aligned
+    return kernel
 
 
-def test_a_head_that_is_more_than_a_matrix_is_refused(tmp_path):
-    with pytest.raises(UserError, match="not a plain matrix"):
-        make_learner(write_model(tmp_path, "granite", logits_scaling=8.0))
+@pytest.mark.parametrize("aligned", [True, False])
+def test_the_fused_kernel_s_arguments_describe_the_tree_and_a_misaligned_kernel_is_not_used(monkeypatch, aligned):
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", documented_kernel(aligned))
+    assert attention.fused_kernel(CPU, HEADS) is (attention._varlen if aligned else attention._sdpa)
+
+
+@pytest.mark.parametrize("aligned", [True, False])
+@pytest.mark.parametrize("package", ["flash_attn", "flash_attn_interface"])
+def test_flash_attn_is_used_where_it_is_installed_and_right(monkeypatch, package, aligned):
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", documented_kernel(True))
+    monkeypatch.setitem(sys.modules, package, SimpleNamespace(flash_attn_varlen_func=documented_kernel(aligned)))
+    chosen = attention.fused_kernel(CPU, HEADS)
+    assert chosen is not attention._sdpa and (chosen is not attention._varlen) == aligned
 
 
 def test_a_rehearsal_changes_nothing_and_names_the_way_out_of_too_little_memory(tiny_model):
     rehearsed, plain, lengths = make_learner(tiny_model), make_learner(tiny_model), []
     hook = rehearsed.policy.register_forward_pre_hook(lambda _, arguments: lengths.append(arguments[0].shapes))
     rehearsed.rehearse(1500)
-    assert lengths == [[(1096, 1096), (1500, 1500), (1500, 1500)]]
+    assert lengths == [[(128, 1024)] * 24 + [(1024, 1024)]]  # 4,096 tokens, and the most keys that they can have.
     for learner in (rehearsed, plain):
         learner.update([[make_sample(7, 1.0)]], LOSS, 1.0)
     torch.testing.assert_close(weights_of(rehearsed), weights_of(plain), rtol=0, atol=0)

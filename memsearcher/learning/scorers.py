@@ -74,6 +74,8 @@ def packing_fault(folder: Path, device: torch.device) -> str | None:
     config = causal.config.get_text_config()
     if reason := _shows_only_at_length(config):
         return reason
+    if getattr(causal.get_output_embeddings(), "bias", None) is not None:  # It may be 0 now, but it is to be trained.
+        return "its head has a bias"
     rng = torch.Generator().manual_seed(0)
     first, other = torch.randint(config.vocab_size, (2, MIN_SHARED + 8), generator=rng).tolist()
     rows = [first, first[:MIN_SHARED] + other[:8], other]

@@ -116,7 +116,7 @@ def _decode(
     output = model(token_ids, attention_mask=mask, position_ids=positions, use_cache=True, logits_to_keep=1)
     cache = output.past_key_values
     rows = tensor([prompts[request.prompt_ids] for request in requests])
-    cache.batch_select_indices(rows)
+    cache.reorder_cache(rows)
     logits, mask = output.logits[rows, -1], mask[rows]
 
     completions = [Completion([], []) for _ in requests]
@@ -137,7 +137,7 @@ def _decode(
             return
         if len(kept) < len(running):
             running, rows = [running[row] for row in kept], tensor(kept)
-            cache.batch_select_indices(rows)
+            cache.reorder_cache(rows)
             tokens, mask = tokens[rows], mask[rows]
         positions = mask.sum(dim=1, keepdim=True)
         mask = torch.nn.functional.pad(mask, (0, 1), value=1)

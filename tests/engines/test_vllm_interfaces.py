@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import os
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -9,8 +10,9 @@ import pytest
 import torch
 from support.learning import make_learner
 
+from memsearcher.learning.footprint import transfer_buffer_bytes
 from memsearcher.samplers.local import EngineSettings
-from memsearcher.samplers.vllm import engine_arguments
+from memsearcher.samplers.vllm import VLLMSampler, engine_arguments
 from memsearcher.training import vllm_transfer
 from memsearcher.training.rank import Location
 from memsearcher.training.weight_sync import SeparateGPUSync, SharedGPUSync
@@ -42,7 +44,31 @@ def test_engine_arguments_exist(backend):
     arguments = engine_arguments(settings)
     assert arguments.keys() <= {field.name for field in dataclasses.fields(AsyncEngineArgs)}
     assert WeightTransferConfig(**arguments["weight_transfer_config"]).backend == backend
-    assert vllm_transfer.trainer_info(backend, 1, 4, Location("", "127.0.0.1", [], 1234)).backend == backend
+    assert vllm_transfer.trainer_info(backend, 1, 4, Location("", "127.0.0.1", [], 1234), 2**31).backend == backend
+
+
+def test_the_transfer_holds_one_buffer_in_which_a_7b_model_s_embeddings_fit():
+    embeddings = torch.empty(152_064, 3584, dtype=torch.bfloat16, device="meta")
+    info = vllm_transfer.trainer_info("ipc", 0, 1, None, transfer_buffer_bytes([embeddings]))
+    assert info.packed and info.packed_buffer_size_bytes == 152_064 * 3584 * 2
+
+
+def test_a_gpu_s_engine_needs_no_nvcc_and_takes_the_card_s_limits(monkeypatch, tiny_model, fits_the_engine):
+    from vllm import envs
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(AsyncLLM, "from_engine_args", start := Mock())
+    VLLMSampler(EngineSettings(tiny_model, "vllm", "cuda", "bfloat16", 8192, tensor_parallel=2))
+    for name in ("VLLM_USE_FLASHINFER_SAMPLER", "VLLM_ALLREDUCE_USE_FLASHINFER"):
+        assert envs.environment_variables[name]() is False
+    (arguments,), options = start.call_args
+    assert arguments.compilation_config.pass_config.fuse_allreduce_rms is False
+
+    card = Mock(get_device_total_memory=lambda: 80 * 2**30, get_device_name=lambda: "NVIDIA H100 80GB HBM3")
+    card.is_cpu = card.is_tpu = lambda: False
+    monkeypatch.setattr("vllm.engine.arg_utils.current_platform", card)
+    assert [limits[options["usage_context"]] for limits in arguments.get_batch_defaults(2)] == [16_384, 1024]
 
 
 @pytest.mark.parametrize("route", [SharedGPUSync, SeparateGPUSync])

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support.commands import ROOT, addresses_in, read_jsonl, write_jsonl
-from support.models import write_model
+from support.models import write_family
 from support.world import QUESTIONS
 
 from memsearcher.learning.packing import Sample
@@ -18,10 +18,14 @@ pytestmark = pytest.mark.engines
 ENGINES = ["sampler.engine=vllm", "sampler.cpu_cache_gib=0.25", "cluster.ranks_per_node=2", "device=cpu"]
 
 
-@pytest.mark.parametrize(("tied", "lora_rank"), [(True, 0), (False, 0), (True, 4)])
-def test_each_sync_brings_vllm_to_the_learner_s_weights(tmp_path, retriever_url, monkeypatch, tied, lora_rank):
+@pytest.mark.parametrize(
+    ("family", "tied", "lora_rank"),
+    [("qwen2", True, 0), ("qwen3_moe", False, 0), ("gemma3", True, 4), ("qwen3_5", True, 0)],
+)
+def test_each_sync_brings_vllm_to_the_learner_s_weights(tmp_path, retriever_url, monkeypatch, capfd, family, tied, lora_rank):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    settings = [f"model={write_model(tmp_path / 'model', tied=tied)}", f"save_path={tmp_path / 'run'}"]
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "WARNING")
+    settings = [f"model={write_family(tmp_path / 'model', family, tied=tied)}", f"save_path={tmp_path / 'run'}"]
     settings += [f"data.train={write_jsonl(tmp_path / 'train.jsonl', QUESTIONS)}", f"retriever.url={retriever_url}"]
     # The default prompt fills several blocks of the prefix cache, so a stale cache would show too.
     settings += ["protocol=default", "protocol.max_reply_tokens=12", "protocol.max_response_tokens=64"]
@@ -52,6 +56,8 @@ def test_each_sync_brings_vllm_to_the_learner_s_weights(tmp_path, retriever_url,
             groups, after = roll_out(step)
             print(f"step {step}: largest gap {before:.2g} before the sync and {after:.2g} after it")
             assert before > 1e-2 and after < 1e-3
+    printed = "".join(capfd.readouterr())
+    assert "WARNING" in printed and "Failed to load weights" not in printed
 
 
 def test_a_whole_run_with_vllm_stays_on_loopback(demo):
