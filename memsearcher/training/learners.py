@@ -99,9 +99,9 @@ class Learners:
         shared = ray.put(arguments)
         return self._gather([actor.call.remote(method, shared) for actor in self._ranks])[0]
 
-    def apply(self, function: Callable[..., None], *arguments: Any) -> None:
+    def apply(self, function: Callable[..., T], *arguments: Any) -> list[T]:
         """Run `function(rank, *arguments)` in every actor."""
-        self._gather([actor.apply.remote(function, *arguments) for actor in self._ranks])
+        return self._gather([actor.apply.remote(function, *arguments) for actor in self._ranks])
 
     def _learn(self, step: int, method: str, *arguments: Any) -> dict[str, float]:
         self.step = None
