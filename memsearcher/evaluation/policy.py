@@ -2,6 +2,8 @@
 
 import importlib.util
 import logging
+import os
+import sysconfig
 from collections.abc import Callable
 from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass, replace
@@ -15,7 +17,8 @@ from memsearcher.errors import UserError
 from memsearcher.evaluation.options import AgentOptions
 from memsearcher.hub import has_tokenizer, is_hub_name, model_folder, tokenizer_folder, weights_fingerprint
 from memsearcher.original.prompts import is_released_model, with_imported_texts
-from memsearcher.samplers.local import EngineSettings, choose_engine, open_sampler
+from memsearcher.samplers.gpus import expects_gpus, usable_cards
+from memsearcher.samplers.local import GET_GPU_PACKAGES, Engine, EngineSettings, choose_engine, open_sampler
 from memsearcher.samplers.openai import OpenAISampler
 from memsearcher.samplers.sglang import SGLangSampler
 from memsearcher.samplers.tokenizer import load_chat
@@ -36,17 +39,38 @@ async def open_policy(options: AgentOptions, stack: AsyncExitStack) -> Policy:
 
 
 def _local(options: AgentOptions, stack: AsyncExitStack) -> Policy:
-    import torch
-
-    engine, folder = choose_engine(options.engine), model_folder(options.model)
+    engine = choose_engine(options.engine)
+    if engine == "vllm":
+        # It runs `ninja` and other programs that pip installed, and nothing may have activated the environment.
+        if (scripts := sysconfig.get_path("scripts")) not in os.get_exec_path():
+            os.environ["PATH"] = os.pathsep.join([scripts, *os.get_exec_path()])
+        # It forks its engine, which cannot use CUDA once anything here has asked the CUDA runtime for the cards.
+        os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    device, precision = ("cuda", "bfloat16") if _has_usable_gpu(engine) else ("cpu", "float32")
+    if (device, options.engine, engine) == ("cuda", "auto", "transformers"):
+        log.warning("vLLM is not installed, so transformers samples, which is far slower. %s", GET_GPU_PACKAGES)
+    folder = model_folder(options.model)
     name = str(folder) if Path(options.model).expanduser().is_dir() else options.model
     files = tokenizer_folder(options.tokenizer) if options.tokenizer else folder
     chat = load_chat(files, _choose_protocol(options, folder, [name]))
-    device, precision = ("cuda", "bfloat16") if torch.cuda.is_available() else ("cpu", "float32")
     settings = EngineSettings(folder, engine, device, precision, chat.max_context_tokens)
     identity = {"model": name, "weights": weights_fingerprint(folder), "tokenizer": options.tokenizer or name}
     identity |= {"engine": engine, "precision": precision}
     return Policy(chat, identity, lambda: stack.enter_context(closing(open_sampler(settings))))
+
+
+def _has_usable_gpu(engine: Engine) -> bool:
+    import torch
+
+    if not (torch.cuda.device_count() or expects_gpus()):
+        return False
+    try:
+        return bool(usable_cards(for_vllm=engine == "vllm"))
+    except UserError as error:
+        if engine == "vllm" and torch.version.cuda:  # A GPU build of vLLM cannot run on the CPU.
+            raise
+        log.warning("The model runs on the CPU, which is far slower. %s", error)
+        return False
 
 
 async def _served(options: AgentOptions, stack: AsyncExitStack) -> Policy:

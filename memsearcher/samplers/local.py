@@ -35,13 +35,16 @@ class LocalSampler(Sampler, Protocol):
     def close(self) -> None: ...
 
 
+GET_GPU_PACKAGES = (
+    "On a GPU node, use the environment that `bash train.sh` makes (`source .venv-gpu/bin/activate`), "
+    "or run `pip install -r requirements-gpu.txt` in a new one."
+)
+
+
 def choose_engine(engine: Engine) -> Engine:
     installed = importlib.util.find_spec("vllm") is not None  # Not by package metadata: builds differ in name.
     if engine == "vllm" and not installed:
-        raise UserError(
-            "vLLM is not installed. On a GPU node run `pip install -r requirements-gpu.txt`; "
-            "elsewhere choose the transformers engine."
-        )
+        raise UserError(f"vLLM is not installed. {GET_GPU_PACKAGES} Elsewhere, choose the transformers engine.")
     return ("vllm" if installed else "transformers") if engine == "auto" else engine
 
 
