@@ -1,10 +1,9 @@
 """The checks that a run makes, all at once and without stopping at the first, and its needs in memory and on disk."""
 
-import importlib.metadata
 import math
 import os
 import shutil
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,15 +12,13 @@ import torch
 from memsearcher.cluster import Cluster
 from memsearcher.errors import UserError
 from memsearcher.hub import tokenizer_folder
-from memsearcher.learning.checkpoints import saved_steps
+from memsearcher.learning.checkpoints import ACTOR, damaged, find_damage, saved_steps, step_folder
 from memsearcher.learning.footprint import Footprint, estimate
-from memsearcher.original.prompts import with_imported_texts
-from memsearcher.samplers.tokenizer import load_chat
 from memsearcher.scratch import scratch_folder
+from memsearcher.training.checks import Check, Checks
 from memsearcher.training.config import Config
-from memsearcher.training.hardware import choose_hardware, settled_precision
+from memsearcher.training.hardware import settled_precision
 from memsearcher.training.layout import WORLD
-from memsearcher.training.prepare import check_packages, check_retriever_settings, read_data
 
 _GB = 1e9
 _PROCESS_BYTES = 1e9  # Libraries, and on a GPU the CUDA context.
@@ -34,47 +31,48 @@ Findings = dict[str, tuple[bool, str]]
 def examine(config: Config, gpu_gb: float | None) -> tuple[Findings, dict[str, float]]:
     """Whether each check passed, with what it found, and the estimates in GB. No weights are fetched or loaded."""
     with scratch_folder() as scratch, Cluster() as cluster:
-        doctor = _Doctor(_with_demo_world(config, scratch) if config.demo else config, cluster.gpus_by_node(), gpu_gb)
-        findings: Findings = {}
-        checks: list[Callable[[], str]] = [doctor.packages, doctor.hardware, doctor.questions, doctor.retriever]
-        for check in [*checks, doctor.protocol, doctor.memory, doctor.disk]:
-            try:
-                findings[check.__name__] = True, check()
-            except UserError as error:
-                findings[check.__name__] = False, str(error)
-        return findings, doctor.figures
+        inputs = _with_demo_world(config, scratch) if config.demo else config
+        checks = Checks(config, cluster, inputs=inputs, planned=bool(gpu_gb))
+        findings = _findings(*checks.of_the_place, *checks.of_the_inputs)
+        doctor = _Doctor(inputs, checks, gpu_gb)
+        findings |= _findings(doctor.checkpoints)
+        if findings["model"][0]:
+            return findings | _findings(doctor.memory, doctor.disk), doctor.figures
+        return findings | dict.fromkeys(("memory", "disk"), (False, "Cannot be estimated without the model.")), {}
+
+
+def _findings(*checks: Check) -> Findings:
+    findings: Findings = {}
+    for check in checks:
+        try:
+            findings[check.__name__] = True, check()
+        except (UserError, OSError) as error:
+            findings[check.__name__] = False, str(error)
+    return findings
 
 
 class _Doctor:
-    def __init__(self, config: Config, gpus_by_node: list[int], gpu_gb: float | None) -> None:
-        planned = [config.cluster.ranks_per_node + config.sampler.gpus] * config.cluster.nodes
-        self._config, self._gpus_by_node, self._gpu_gb = config, planned if gpu_gb else gpus_by_node, gpu_gb
-        self._on_gpus = config.device == "cuda" or (config.device == "auto" and any(self._gpus_by_node))
-        budgets = config.protocol.prompt_budget + config.protocol.response_budget
-        self._context_tokens, self._num_questions = budgets, 0
+    """What a run finds out only as it goes."""
+
+    def __init__(self, config: Config, checks: Checks, gpu_gb: float | None) -> None:
+        smallest_card = min((card.gb for node in checks.nodes for card in node.cards), default=None)
+        self._config, self._gpu_gb, self._num_questions = config, gpu_gb or smallest_card, len(checks.training)
+        self._on_gpus = config.device == "cuda" or (config.device == "auto" and any(checks.gpus_by_node))
+        self._context_tokens = config.protocol.prompt_budget + config.protocol.response_budget
+        with suppress(UserError, OSError):  # The check of the protocol has told it.
+            self._context_tokens = checks.chat.max_context_tokens
         self.figures: dict[str, float] = {}
 
-    def packages(self) -> str:
-        check_packages(self._config)
-        return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "ray"))
-
-    def hardware(self) -> str:
-        found = choose_hardware(self._config, self._gpus_by_node)
-        return f"{self._config.cluster.ranks} rank(s) on {found.device} in {found.precision}, with {found.engine}"
-
-    def questions(self) -> str:
-        training, held_out = read_data(self._config)
-        self._num_questions = len(training)
-        return f"{len(training)} to train on, {sum(dataset.count for dataset in held_out)} held out"
-
-    def retriever(self) -> str:
-        check_retriever_settings(self._config, self._config.cluster.nodes)
-        return f"{url} answers" if (url := self._config.retriever.url) else "the run serves its own"
-
-    def protocol(self) -> str:
-        chat = load_chat(tokenizer_folder(self._config.model), with_imported_texts(self._config.protocol))
-        self._context_tokens = chat.max_context_tokens
-        return f"'{chat.protocol.name}' fits the model, with contexts of up to {chat.max_context_tokens} tokens"
+    def checkpoints(self) -> str:
+        """This reads every shard, which a run does only once, as it resumes."""
+        run, faults = self._config.save_path, []
+        for step in reversed(saved_steps(run)):
+            if not (damage := find_damage(actor := step_folder(run, step) / ACTOR)):
+                return f"step {step} is whole" + f", and {len(faults)} later one(s) will be set aside" * bool(faults)
+            faults.append(damaged(actor, f"{damage}, and no earlier checkpoint is whole"))
+        if faults:
+            raise faults[0]
+        return "none"
 
     def memory(self) -> str:
         needs, cluster, sampler = self._footprint(), self._config.cluster, self._config.sampler
@@ -130,7 +128,15 @@ def _with_demo_world(config: Config, scratch: Path) -> Config:
     """The demo makes its own model and data. Here they go into `scratch`, so that `save_path` is not touched."""
     from memsearcher.training.demo import write_demo
 
-    write_demo(world := scratch / WORLD, config.protocol, config.seed)
-    data = replace(config.data, train=[world / "train.jsonl"], test=[world / "held_out.jsonl"])
-    retriever = replace(config.retriever, corpus=world / "corpus.jsonl")
-    return replace(config, model=str(world / "model"), data=data, retriever=retriever)
+    write_demo(scratch / WORLD, config.protocol, config.seed)
+
+    def moved(path: Path) -> Path:
+        whole = path.expanduser().resolve()
+        return scratch / whole.relative_to(config.save_path) if whole.is_relative_to(config.save_path / WORLD) else path
+
+    data = replace(config.data, train=list(map(moved, config.data.train)), test=list(map(moved, config.data.test)))
+    retriever = replace(config.retriever, corpus=config.retriever.corpus and moved(config.retriever.corpus))
+    model = Path(config.model)
+    return replace(
+        config, model=config.model if moved(model) is model else str(moved(model)), data=data, retriever=retriever
+    )

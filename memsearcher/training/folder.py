@@ -1,8 +1,10 @@
 """The run folder: one writer at a time, and never two experiments mixed in it."""
 
+import fcntl
+import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,7 @@ _FREE_ON_RESUME = (
 _NEVER_FREE = ("learner.lora_", "sft.", "demo", "replay_of")  # The checkpoints would not fit, or their reference.
 _SHAPE_WARM_START = ("model", "seed", "demo", "data.train", "protocol.", "sft.")
 _SHAPE_INDEX = ("seed", "demo", "retriever.corpus", "retriever.encoder", "retriever.vectors")
+_BUSY = "Another run is writing to {}. Wait for it, or set another save_path."
 _INPUTS = {
     "data_sha256": ("other questions", "Restore data.train's files"),
     "passages_sha256": ("another corpus", "Use a retriever with the same passages"),
@@ -48,9 +51,10 @@ _INPUTS = {
 def claim_folder(config: Config, replay_of: Path | None = None) -> Iterator[None]:
     """Lock `save_path`, refuse settings that contradict its checkpoints, store them, and clear a killed run's files."""
     run = config.save_path
-    with locked(run, f"Another run is writing to {run}. Wait for it, or set another save_path."):
-        resolved = config_yaml(config) + (yaml.safe_dump({"replay_of": str(replay_of)}) if replay_of else "")
-        _check_contents(run, yaml.safe_load(resolved))
+    with locked(run, _BUSY.format(run)):
+        resolved = _resolved(config, replay_of)
+        if not _check_contents(run, yaml.safe_load(resolved)):
+            shutil.rmtree(run / INDEX, ignore_errors=True)
         write_text(run / CONFIG, resolved)
         flush_to_disk(run / CONFIG)
         unfinished = [
@@ -60,6 +64,22 @@ def claim_folder(config: Config, replay_of: Path | None = None) -> Iterator[None
             for folder in run.glob(pattern):
                 shutil.rmtree(folder, ignore_errors=True)
         yield
+
+
+def check_folder(config: Config, replay_of: Path | None = None) -> bool:
+    """Refuse what `claim_folder` would, and write nothing. Gives whether an index in the folder would be kept."""
+    run = config.save_path
+    nearest = next(own for own in (run, *run.parents) if os.path.lexists(own))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise UserError(f"{nearest} is not a folder that you can write to. Set another save_path (SAVE_PATH).")
+    with suppress(FileNotFoundError), (run / ".lock").open("rb") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(_BUSY.format(run)) from None
+        except OSError:  # A file system without such locks. `claim_folder` decides.
+            pass
+    return _check_contents(run, yaml.safe_load(_resolved(config, replay_of)))
 
 
 def check_inputs(config: Config, stored: Mapping[str, Any], inputs: Mapping[str, str | None]) -> None:
@@ -94,7 +114,12 @@ class StepLog:
         write_patiently(self._path, write, self._wait_minutes)
 
 
-def _check_contents(run: Path, settings: dict[str, Any]) -> None:
+def _resolved(config: Config, replay_of: Path | None) -> str:
+    return config_yaml(config) + (yaml.safe_dump({"replay_of": str(replay_of)}) if replay_of else "")
+
+
+def _check_contents(run: Path, settings: dict[str, Any]) -> bool:
+    """Gives whether the settings that shape the folder's index are still the same."""
     try:
         stored = yaml.safe_load((run / CONFIG).read_bytes())
     except (FileNotFoundError, yaml.YAMLError):
@@ -103,7 +128,7 @@ def _check_contents(run: Path, settings: dict[str, Any]) -> None:
         ours = (CONFIG, METRICS, VALIDATION, SUMMARY, WORLD, INDEX, WARM_START, ROLLOUTS, EVALUATION)
         if saved_steps(run) or any((run / name).exists() for name in ours):
             raise UserError(f"{run} holds files that a run would overwrite, and is not a run. Set another save_path.")
-        return
+        return True
     if (version := stored["format_version"]) != FORMAT_VERSION:
         raise UserError(f"{run} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
     # A run from before a setting existed had that setting's default.
@@ -123,8 +148,7 @@ def _check_contents(run: Path, settings: dict[str, Any]) -> None:
         raise UserError(
             f"{run} has checkpoints made with {told}. Use those settings to resume, or another save_path.{anyway}"
         )
-    if any(key.startswith(_SHAPE_INDEX) for key in changed):
-        shutil.rmtree(run / INDEX, ignore_errors=True)
+    return not any(key.startswith(_SHAPE_INDEX) for key in changed)
 
 
 def _comparable(settings: dict[str, Any]) -> dict[str, str]:

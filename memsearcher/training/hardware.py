@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from memsearcher.cluster import share_of_cores
 from memsearcher.errors import UserError
 from memsearcher.learning.settings import Device, Precision
-from memsearcher.samplers.local import Engine, choose_engine
+from memsearcher.samplers.local import GET_GPU_PACKAGES, Engine, choose_engine
 from memsearcher.training.config import Config
 
 log = logging.getLogger(__name__)
@@ -22,38 +22,49 @@ class Hardware:
     overlap: bool = False
 
 
-def choose_hardware(config: Config, gpus_by_node: list[int], samples: bool = True) -> Hardware:
-    """Refuse at once what Ray would wait for for ever. A run that `samples` nothing needs no engine."""
-    if not samples:
-        idle = replace(config.sampler, engine="transformers", tensor_parallel=1, gpus=0)
-        config = replace(config, sampler=idle, rollout=replace(config.rollout, overlap=False))
+def choose_hardware(config: Config, gpus_by_node: list[int], planned: bool = False) -> Hardware:
+    """Refuse at once what Ray would wait for for ever. GPUs that are only `planned` are taken to come with vLLM."""
     cluster, sampler = config.cluster, config.sampler
     if config.device == "cuda" and not any(gpus_by_node):
         raise UserError(
             f"This recipe needs {cluster.ranks + sampler.gpus} GPUs, and none was found. Without one, "
             "run recipe=demo, or give a tiny model with device=cpu cluster.ranks_per_node=1."
         )
-    device: Device = "cuda" if config.device != "cpu" and any(gpus_by_node) else "cpu"
+    device = settled_device(config, gpus_by_node)
     if cluster.nodes > len(gpus_by_node):
         raise UserError(
             f"cluster.nodes (WORLD_SIZE) is {cluster.nodes}, but Ray has {len(gpus_by_node)}. "
             "Set RAY_ADDRESS to a cluster of that size, or lower it."
         )
-    engine = choose_engine(sampler.engine)
+    wants_vllm = device == "cuda" and sampler.engine != "transformers"
+    engine: Engine = "vllm" if wants_vllm and planned else choose_engine(sampler.engine)
+    if wants_vllm and engine != "vllm":
+        raise UserError(
+            f"vLLM is not installed, and a run on GPUs samples with it. {GET_GPU_PACKAGES} "
+            "To sample far more slowly without it, set sampler.engine=transformers."
+        )
     if sampler.tensor_parallel > 1 and (device, engine) != ("cuda", "vllm"):
         raise UserError("Tensor parallelism needs GPUs and vLLM. Set sampler.tensor_parallel=1.")
     if device == "cuda":
         _check_gpus(config, gpus_by_node)
     elif sampler.gpus:
         raise UserError(f"sampler.gpus is {sampler.gpus}, but the run is on the CPU. Set sampler.gpus=0.")
-    if (device, sampler.engine, engine) == ("cuda", "auto", "transformers"):
-        log.warning("vLLM is not installed, so rollouts will be slow. Run `pip install -r requirements-gpu.txt`.")
     overlap = config.rollout.overlap and (device == "cpu" or sampler.gpus > 0)
     if config.rollout.overlap and not overlap:
         log.warning(
             "Rollouts will not overlap learning, because they share its GPUs. Set sampler.gpus to give them some."
         )
     return Hardware(device, settled_precision(config, device), engine, overlap)
+
+
+def without_sampler(config: Config) -> Config:
+    """For choosing the hardware of a command that samples nothing, and so needs no engine."""
+    idle = replace(config.sampler, engine="transformers", tensor_parallel=1, gpus=0)
+    return replace(config, sampler=idle, rollout=replace(config.rollout, overlap=False))
+
+
+def settled_device(config: Config, gpus_by_node: list[int]) -> Device:
+    return "cuda" if config.device != "cpu" and any(gpus_by_node) else "cpu"
 
 
 def settled_precision(config: Config, device: Device) -> Precision:

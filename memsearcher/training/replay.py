@@ -11,15 +11,15 @@ from memsearcher.learning.checkpoints import step_folder
 from memsearcher.learning.export import is_merged, merge
 from memsearcher.original.prompts import with_imported_texts
 from memsearcher.training.card import write_card
+from memsearcher.training.checks import Checks
 from memsearcher.training.config import Config
 from memsearcher.training.folder import claim_folder
 from memsearcher.training.group import describe, read_attempts
 from memsearcher.training.grpo import every_context, score
-from memsearcher.training.hardware import Hardware, choose_hardware
+from memsearcher.training.hardware import Hardware
 from memsearcher.training.keeper import Keeper, last_whole_step
 from memsearcher.training.layout import WARM_START, rollout_files
 from memsearcher.training.learners import Learners, restarting
-from memsearcher.training.prepare import check_packages
 from memsearcher.training.recorder import Recorder
 from memsearcher.training.stopping import interruptible, uninterrupted
 
@@ -39,10 +39,10 @@ def replay(source: Path, config: Config) -> Path:
     protocol = with_imported_texts(config.protocol)
 
     with Cluster() as cluster:
-        hardware = choose_hardware(config, cluster.gpus_by_node(), samples=False)
-        if hardware.device == "cuda":
-            cluster.require_free_gpus(config.cluster.ranks)
-        check_packages(config)
+        checks = Checks(config, cluster, samples=False, replay_of=source)
+        for check in checks.of_the_place:
+            check()
+        hardware = checks.found_hardware
         with claim_folder(config, replay_of=source):
             cluster.start()
             with interruptible():
