@@ -39,7 +39,7 @@ def train_warm_start(config: Config) -> Path:
     """The warm start alone. `train` with the same settings goes on from it."""
     if not config.sft.steps:
         raise UserError("This recipe has no warm start. Set sft.steps to the number of supervised steps.")
-    with prepare(config) as setup:
+    with prepare(config, samples=False) as setup:
         return warm_start(config, setup)
 
 
