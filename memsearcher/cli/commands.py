@@ -3,8 +3,10 @@
 import json
 import logging
 import re
+import sys
 from argparse import Namespace
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -47,7 +49,11 @@ def doctor(arguments: Namespace) -> None:
     from memsearcher.training.config import load_config
     from memsearcher.training.doctor import examine
 
-    findings, figures = examine(load_config(arguments.overrides), arguments.gpu_gb)
+    config = load_config(arguments.overrides)
+    if arguments.trial:
+        return _trial(config, arguments.json)
+    with redirect_stdout(sys.stderr):  # Ray repeats there what its workers print.
+        findings, figures = examine(config, arguments.gpu_gb)
     if arguments.json:
         print(json.dumps({f"{name}_ok": ok for name, (ok, _) in findings.items()} | figures))
     else:
@@ -138,6 +144,16 @@ def import_original(arguments: Namespace) -> None:
     from memsearcher.original.prompts import import_prompts
 
     import_prompts(arguments.file)
+
+
+def _trial(config: Any, as_json: bool) -> None:
+    from memsearcher.training.trial import run_trial
+
+    with redirect_stdout(sys.stderr):  # Ray repeats there what its workers print.
+        report = run_trial(config)
+    print(json.dumps(report.fields()) if as_json else printable(report.text()))
+    if report.fault:
+        raise UserError("The trial failed. Its report has the cause, and can be pasted into a bug report.")
 
 
 def _config(arguments: Namespace) -> Any:

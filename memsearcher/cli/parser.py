@@ -36,10 +36,12 @@ def _add_training(subcommands: Any) -> None:
         add("--show", action="store_true", help="print the resolved settings and stop")
 
     summary = "check a recipe's environment, files, retriever, memory and disk before a long run"
-    add = _command(subcommands, "doctor", summary, commands.doctor, extra="train").add_argument
-    add("overrides", nargs="*", metavar="key=value", help="as for train")
+    command = _command(subcommands, "doctor", summary, commands.doctor, extra="train")
+    command.add_argument("overrides", nargs="*", metavar="key=value", help="as for train")
+    command.add_argument("--json", action="store_true", help="print one JSON object")
+    add = command.add_mutually_exclusive_group().add_argument
     add("--gpu-gb", type=_amount(1), help="plan for cards of this size, instead of this machine's")
-    add("--json", action="store_true", help="print one JSON object")
+    add("--run", dest="trial", action="store_true", help="take two tiny real steps, and test the weight sync")
 
     summary = "turn sharded checkpoints, ours or the authors', into Hugging Face models"
     add = _command(subcommands, "merge", summary, commands.merge, extra="local").add_argument
