@@ -36,6 +36,14 @@ def test_gpus_that_the_cluster_lacks_are_refused(settings, gpus, told):
         choose_hardware(load_config(settings), gpus)
 
 
+def test_a_run_on_gpus_samples_with_transformers_only_when_asked_to(monkeypatch):
+    monkeypatch.setattr("memsearcher.training.hardware.choose_engine", lambda _: "transformers")
+    with pytest.raises(UserError, match=r"requirements-gpu.txt.*sampler.engine=transformers"):
+        choose_hardware(load_config([]), [8])
+    assert choose_hardware(load_config(["sampler.engine=transformers"]), [8]).engine == "transformers"
+    assert choose_hardware(load_config(["device=cpu"]), [8]).engine == "transformers"
+
+
 def test_engines_share_the_learner_s_gpus_node_by_node():
     config = load_config(["recipe=paper_14b", "cluster.ranks_per_node=4"])
     assert choose_hardware(config, [0, 8, 8]) == GPU
