@@ -54,7 +54,8 @@ class Checks:
         wanted = [config.cluster.ranks_per_node + config.sampler.gpus] * config.cluster.nodes
         self.gpus_by_node = wanted if planned else cluster.gpus_by_node()
         self._on_gpus = settled_device(config, self.gpus_by_node) == "cuda"
-        self._keeps_index, self._passages_sha256 = False, None
+        self._keeps_index = False
+        self._passages_sha256: str | None = None
 
         self.nodes: list[Node] = []
         self.training: list[Question] = []

@@ -65,7 +65,8 @@ class _Doctor:
 
     def checkpoints(self) -> str:
         """This reads every shard, which a run does only once, as it resumes."""
-        run, faults = self._config.save_path, []
+        run = self._config.save_path
+        faults: list[UserError] = []
         for step in reversed(saved_steps(run)):
             if not (damage := find_damage(actor := step_folder(run, step) / ACTOR)):
                 return f"step {step} is whole" + f", and {len(faults)} later one(s) will be set aside" * bool(faults)

@@ -219,7 +219,7 @@ def _cut_down(config: Config, folder: Path) -> Config:
     if sampling.temperature != 1:  # vLLM's log-probabilities would then leave out what these two cut off.
         sampling = replace(sampling, top_p=1.0, top_k=0)
     engines = (config.sampler.gpus or config.cluster.ranks) // config.sampler.tensor_parallel
-    sizes = {"questions": max(_MIN_QUESTIONS, engines), "group_size": _GROUP_SIZE}
+    rollout = replace(config.rollout, questions=max(_MIN_QUESTIONS, engines), group_size=_GROUP_SIZE)
     turns = protocol.max_turns if protocol.agent == "react" else min(protocol.max_turns, _MAX_TURNS)
     return replace(
         config,
@@ -231,7 +231,7 @@ def _cut_down(config: Config, folder: Path) -> Config:
         logger=[],
         data=replace(config.data, train=[world / "held_out.jsonl"], test=[]),
         retriever=retriever,
-        rollout=replace(config.rollout, sampling=sampling, save_every=0, refill_rounds=0, **sizes),
+        rollout=replace(rollout, sampling=sampling, save_every=0, refill_rounds=0),
         loss=replace(config.loss, skip_tied_groups=False),
         sft=replace(config.sft, steps=0),
         recovery=RecoverySettings(max_restarts=0, wait_minutes=0),
