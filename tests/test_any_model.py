@@ -40,7 +40,11 @@ def test_the_gradient_is_the_plain_model_s(tmp_path, family):
     [
         ("qwen3_5_text", FAMILIES["qwen3_5_text"].fields | {"initializer_range": 0.02}, "differ by"),
         ("mistral", {"sliding_window": 4096}, "sliding_window of 4096"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "scaled by the length"),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            "scaled by the length",
+        ),
         ("phi", {}, "bias"),
         ("gemma2", {"sliding_window": 16384}, "soft cap"),
     ],

@@ -37,6 +37,16 @@ def test_each_one_gpu_recipe_fits_its_card(doctor, tmp_path, recipe, card, fits)
         assert found["learning_gb"] > 3.09 * 16 and found["checkpoint_gb"] == pytest.approx(3.09 * 12, rel=0.01)
 
 
+def test_the_estimate_recomputes_what_the_card_requires_and_counts_the_weight_transfer(doctor):
+    def figures(card, *settings):
+        return json.loads(doctor("recipe=paper_3b", *settings, "--gpu-gb", card, "--json").out)
+
+    assert [figures(card)["recomputed_layers"] for card in (16, 80, 141)] == [36, pytest.approx(11, abs=2), 0]
+    everything = figures(80, "learner.activation_checkpointing=true", "sampler.gpu_memory_share=0.11")
+    assert everything["learning_gb"] == pytest.approx(14.2 + 1, rel=0.1)  # As traced, and the process.
+    assert everything["sampling_gb"] > 0.11 * 80 + 3.09 * 14 / 8 + 1 + 2
+
+
 def test_every_problem_is_told_at_once(doctor):
     result = doctor("recipe=paper_3b", "data.train=absent.jsonl", "retriever.url=null", "--gpu-gb", 2)
     assert "questions, retriever, weights, memory" in result.refusal()

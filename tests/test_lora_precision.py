@@ -13,7 +13,9 @@ from memsearcher.settings import load_protocol
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    folder = write_model(tmp_path_factory.mktemp("wide"), hidden_size=512, intermediate_size=512, initializer_range=0.02)
+    folder = write_model(
+        tmp_path_factory.mktemp("wide"), hidden_size=512, intermediate_size=512, initializer_range=0.02
+    )
     load_model(folder).bfloat16().save_pretrained(folder)
     return folder
 
@@ -37,7 +39,9 @@ def test_it_reaches_the_sampler_and_the_export_whole(model, tmp_path, deviation)
 def test_it_reaches_the_learner_s_own_activations_whole(model):
     def outputs(precision):
         learner, seen = make_learner(model, precision=precision, lora_rank=32), []
-        learner.policy.model.layers[0].self_attn.q_proj.register_forward_hook(lambda *call: seen.append(call[2].float()))
+        learner.policy.model.layers[0].self_attn.q_proj.register_forward_hook(
+            lambda *call: seen.append(call[2].float())
+        )
         learner.logprobs([sample])
         with_small_adapters(learner, 3e-5)
         learner.logprobs([sample])

@@ -1,17 +1,20 @@
 """The rules that the authors train under, where they differ from our own and from those of their evaluation."""
 
 import pytest
+import yaml
 from support.learning import LOSS, learner_gradient, make_learner, make_sample, plain_gradient, relative_error
 from support.models import make_tokenizer
 from support.world import play
 
 from memsearcher.agent.chat import Chat
 from memsearcher.agent.trajectory import StopReason
+from memsearcher.errors import UserError
 from memsearcher.learning.packing import split_fixed
 from memsearcher.original.prompts import with_imported_texts
 from memsearcher.scoring.reward import reward
 from memsearcher.settings import load_protocol
-from memsearcher.training.config import load_config
+from memsearcher.training.config import config_yaml, load_config
+from memsearcher.training.folder import claim_folder
 
 CALL = '</think><tool_call>{"name": "wikipedia_search", "arguments": {"query": "Tagus"}}</tool_call>'
 ANSWER = r"</think>\boxed{Spain}"
@@ -67,7 +70,10 @@ def test_an_epoch_has_662_steps(recipe):
 def test_3415_contexts_are_six_updates():
     groups = [[make_sample(1, number % 2)] * 5 for number in range(683)]
     assert [len(own.trained) for own in split_fixed(groups, 640, False)] == [640] * 5 + [215]
-    assert [(len(own.trained), len(own.skipped)) for own in split_fixed(groups, 640, True)[-2:]] == [(320, 320), (105, 110)]
+    assert [(len(own.trained), len(own.skipped)) for own in split_fixed(groups, 640, True)[-2:]] == [
+        (320, 320),
+        (105, 110),
+    ]
 
 
 def test_the_remainder_s_loss_is_scaled_by_its_share(tiny_model):
@@ -76,3 +82,22 @@ def test_the_remainder_s_loss_is_scaled_by_its_share(tiny_model):
     last = learner_gradient(learner, [samples], LOSS)
     expected = {name: gradient / 4 for name, gradient in plain_gradient(tiny_model, tiny_model, [samples[4:]]).items()}
     assert learner.last_report["updates"] == 2 and relative_error(last, expected) < 1e-5
+
+
+def test_a_run_from_before_these_settings_goes_on_as_it_began(tmp_path):
+    command = ["recipe=paper_3b", f"save_path={tmp_path}"]
+    stored = yaml.safe_load(config_yaml(load_config(command)))
+    del stored["data"]["drop_last"], stored["learner"]["mini_batches"]
+    stored["learner"]["activation_checkpointing"] = True
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(stored))
+    assert load_config(command).data.drop_last  # With no checkpoint, it starts anew.
+
+    (tmp_path / "global_step_20/actor").mkdir(parents=True)
+    for _ in range(2):
+        with claim_folder(config := load_config(command)):
+            assert (config.num_steps(169_615), config.learner.mini_batches) == (663, "even")
+    with (
+        pytest.raises(UserError, match="mini_batches=even"),
+        claim_folder(load_config([*command, "learner.mini_batches=fixed"])),
+    ):
+        pass

@@ -14,7 +14,16 @@ from memsearcher.errors import UserError
 from memsearcher.learning import lora
 from memsearcher.learning.loss import grpo_terms
 from memsearcher.learning.model import as_published, layers_of, load_model, shard, stored_weights
-from memsearcher.learning.packing import Pack, Sample, Update, largest_pack, pack, pack_update, split_fixed, split_updates
+from memsearcher.learning.packing import (
+    Pack,
+    Sample,
+    Update,
+    largest_pack,
+    pack,
+    pack_update,
+    split_fixed,
+    split_updates,
+)
 from memsearcher.learning.recomputation import Recomputation, fewest_recomputed, spare_bytes
 from memsearcher.learning.scorers import PackedScorer, Scorer, fixed_logprobs, packing_fault, token_logprobs
 from memsearcher.learning.settings import Denominator, Device, LearnerSettings, LossSettings, Precision
@@ -106,16 +115,20 @@ class Learner:
             stored = {name: torch.empty(own.shape, dtype=own.dtype, device="meta") for name, own in stored.items()}
         return as_published(self.policy.causal, lora.plain_weights(stored, self.settings.lora_scaling, dtype))
 
-    def rehearse(self, context_tokens: int) -> None:
+    def rehearse(self, context_tokens: int) -> str:
         """Run the largest pack that can come, and change no weight. Too little memory then shows now, not in a day.
 
-        With `activation_checkpointing: auto`, this also settles how many layers are recomputed.
+        With `activation_checkpointing: auto`, this also settles how many layers are recomputed. Gives that in words.
         """
         largest = largest_pack(self._pack_tokens, context_tokens, self.device)
         on_gpu, recomputation = self.device.type == "cuda", self.recomputation
 
         def run() -> None:
             token_logprobs(self.policy, largest, 1.0)[0].sum().backward()
+
+        def plan() -> str:
+            layers = f"{recomputation.count} of {recomputation.num_layers} layers"
+            return f"up to {len(largest.tree.token_ids)} tokens a pass, with {layers} recomputed"
 
         try:
             if self.settings.activation_checkpointing == "auto":
@@ -129,13 +142,12 @@ class Learner:
                 run()
         except torch.OutOfMemoryError:
             raise UserError(
-                f"A pass over {len(largest.tree.token_ids)} tokens does not fit in memory, with {recomputation.count} "
-                f"of {recomputation.num_layers} layers recomputed. Lower learner.micro_batch_tokens or the protocol's "
-                "budgets, raise learner.activation_checkpointing, add ranks, or set learner.lora_rank. "
-                "`memsearcher doctor` estimates each."
+                f"Memory is too small for {plan()}. Lower learner.micro_batch_tokens or the protocol's budgets, "
+                "recompute more layers, add ranks, or set learner.lora_rank. `memsearcher doctor` estimates each."
             ) from None
         self.optimizer.zero_grad()
         self._free_memory()
+        return plan()
 
     def _fewest_recomputed(self, sizes: list[int], run: Callable[[], None]) -> int:
         """For the rank with the least memory, since all wait for it anyway."""

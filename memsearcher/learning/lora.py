@@ -84,7 +84,7 @@ def plain_weights(weights: Mapping[str, Tensor], scaling: float, dtype: torch.dt
 def _round_stochastically(weight: Tensor, name: str) -> Tensor:
     """To bfloat16, with no bias. The base lies on that grid, so rounding to the nearest would undo a small update.
 
-    bfloat16 is the upper half of float32: add noise to the lower half, and drop it. A weight always gets the same noise.
+    bfloat16 is the upper half of float32: add noise to the lower half, and drop it. Each weight keeps its noise.
     """
     rng = torch.Generator("cpu" if weight.is_meta else weight.device).manual_seed(zlib.crc32(name.encode()))
     noise = torch.randint(2**16, weight.shape, generator=rng, dtype=torch.int32, device=weight.device)

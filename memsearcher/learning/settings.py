@@ -50,7 +50,9 @@ class LearnerSettings:
         for name in ("max_grad_norm", "contexts_per_update", "micro_batch_tokens", "max_skipped_updates", "lora_alpha"):
             require(getattr(self, name) > 0, f"{name} must be above 0")
         layers = self.activation_checkpointing
-        require(layers == "auto" or int(layers) >= 0, "activation_checkpointing must be auto, true, false, or 0 or more")
+        require(
+            layers == "auto" or int(layers) >= 0, "activation_checkpointing must be auto, true, false, or 0 or more"
+        )
 
     def recomputed_layers(self, num_layers: int) -> int:
         """With `auto`, all of them until the memory has been measured."""

@@ -58,6 +58,7 @@ class TransformersSampler:
                 await asyncio.sleep(_QUIET_SECONDS)
             if batch := self._next_batch():
                 await self._run(batch)
+        torch.cuda.empty_cache()  # A learner on the same GPU counts on that memory.
 
     def _next_batch(self) -> list[_Waiting]:
         """The oldest request, and those nearest to it in length, so that little of the batch is padding."""

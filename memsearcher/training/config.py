@@ -25,7 +25,10 @@ from memsearcher.files import FORMAT_VERSION
 from memsearcher.learning.settings import LearnerSettings, LossSettings
 from memsearcher.samplers.local import Engine
 from memsearcher.scoring.reward import RewardRule
-from memsearcher.settings import compose_settings, validate
+from memsearcher.settings import compose_settings, flatten, validate
+from memsearcher.training.layout import CONFIG
+
+_BEFORE_THEY_EXISTED = {"data.drop_last": False, "learner.mini_batches": "even"}  # Of settings that recipes change.
 
 
 def _as_list(value: Any) -> Any:
@@ -164,10 +167,26 @@ class Config:
 
 
 def load_config(overrides: Sequence[str]) -> Config:
-    return validate(Config, compose_settings("train", overrides))
+    config = validate(Config, compose_settings("train", overrides))
+    if older := _predated(config.save_path):
+        return validate(Config, compose_settings("train", [*(f"{k}={own}" for k, own in older.items()), *overrides]))
+    return config
 
 
 def config_yaml(config: Config) -> str:
-    """The resolved settings, as a run folder stores them."""
+    """The resolved settings, as a run folder stores them. An older run stays without those that it predates."""
     values = {"format_version": FORMAT_VERSION, **TypeAdapter(Config).dump_python(config, mode="json")}
+    for key, before in _predated(config.save_path).items():
+        section, name = key.split(".")
+        if values[section][name] == before:
+            del values[section][name]
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+def _predated(run: Path) -> dict[str, Any]:
+    """A run with checkpoints from before one of these settings existed goes on as it began."""
+    try:
+        stored = dict(flatten(yaml.safe_load((run / CONFIG).read_bytes())))
+    except (OSError, AttributeError, yaml.YAMLError):  # It is no run, which claiming the folder will tell.
+        return {}
+    return {key: own for key, own in _BEFORE_THEY_EXISTED.items() if key not in stored and any(run.glob("*/actor"))}

@@ -1,19 +1,18 @@
 """The checks that a run makes, all at once and without stopping at the first, and its needs in memory and on disk."""
 
 import math
-import os
 import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-
-import torch
 
 from memsearcher.cluster import Cluster
 from memsearcher.errors import UserError
 from memsearcher.hub import tokenizer_folder
 from memsearcher.learning.checkpoints import ACTOR, damaged, find_damage, saved_steps, step_folder
 from memsearcher.learning.footprint import Footprint, estimate
+from memsearcher.learning.recomputation import CPU_SHARE, GPU_SHARE
+from memsearcher.memory import memory_bytes
 from memsearcher.scratch import scratch_folder
 from memsearcher.training.checks import Check, Checks
 from memsearcher.training.config import Config
@@ -23,7 +22,7 @@ from memsearcher.training.layout import WORLD
 _GB = 1e9
 _PROCESS_BYTES = 1e9  # Libraries, and on a GPU the CUDA context.
 _ENGINE_BYTES = 2e9  # vLLM's activations and CUDA graphs.
-_SAVE_MEMORY = "Lower learner.micro_batch_tokens, add ranks, or set learner.lora_rank."
+_SAVE_MEMORY = "Lower learner.micro_batch_tokens, recompute more layers, add ranks, or set learner.lora_rank."
 
 Findings = dict[str, tuple[bool, str]]
 
@@ -76,18 +75,21 @@ class _Doctor:
         return "none"
 
     def memory(self) -> str:
-        needs, cluster, sampler = self._footprint(), self._config.cluster, self._config.sampler
-        learning, engine = needs.learning + _PROCESS_BYTES, needs.sampler / sampler.tensor_parallel
-        if not self._on_gpus:
-            learning = sampling = cluster.ranks_per_node * learning + engine + _PROCESS_BYTES
-            room = float(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        cluster, sampler = self._config.cluster, self._config.sampler
+        room = (self._gpu_gb or 0) * _GB if self._on_gpus else memory_bytes()
+        if self._on_gpus:
+            needs = self._footprint(GPU_SHARE * (room - _PROCESS_BYTES - (0 if sampler.gpus else _ENGINE_BYTES)))
+            learning, engine = needs.learning + _PROCESS_BYTES, needs.sampler / sampler.tensor_parallel + _ENGINE_BYTES
+            given = sampler.gpu_memory_share * room or engine
+            sampling = max(given, engine + needs.transfer) + (0 if sampler.gpus else needs.resting + _PROCESS_BYTES)
         else:
-            card = torch.cuda.mem_get_info()[1] if torch.cuda.is_available() else 0
-            room = self._gpu_gb * _GB if self._gpu_gb else card
-            given = sampler.gpu_memory_share * room or engine + _ENGINE_BYTES
-            sampling = given + (0 if sampler.gpus else needs.resting + _PROCESS_BYTES)
+            needs = self._footprint(CPU_SHARE * room / cluster.ranks_per_node)
+            ranks = cluster.ranks_per_node * (needs.learning + _PROCESS_BYTES)
+            learning = sampling = ranks + needs.sampler + _PROCESS_BYTES
         self.figures |= {"learning_gb": learning / _GB, "sampling_gb": sampling / _GB}
-        told = f"About {learning / _GB:.1f} GB while learning and {sampling / _GB:.1f} GB while sampling"
+        self.figures["recomputed_layers"] = needs.recomputed
+        told = f"About {learning / _GB:.1f} GB while learning, with {needs.recomputed} of {needs.num_layers} layers "
+        told += f"recomputed, and {sampling / _GB:.1f} GB while sampling"
         if not room:
             return f"{told}, on each GPU. Give --gpu-gb to compare that with a card."
         told += f", of {room / _GB:.0f} GB on each {'GPU' if self._on_gpus else 'node'}."
@@ -95,15 +97,13 @@ class _Doctor:
             raise UserError(f"{told} {_SAVE_MEMORY}")
         if sampling > room:
             raise UserError(f"{told} Lower sampler.gpu_memory_share.")
-        if self._on_gpus and given < engine + _ENGINE_BYTES:
-            raise UserError(
-                f"{told} vLLM needs {(engine + _ENGINE_BYTES) / _GB:.1f} GB: raise sampler.gpu_memory_share."
-            )
+        if self._on_gpus and given < engine:
+            raise UserError(f"{told} vLLM needs {engine / _GB:.1f} GB: raise sampler.gpu_memory_share.")
         return told
 
     def disk(self) -> str:
         config, needs = self._config, self._footprint()
-        steps = config.steps or math.ceil(self._num_questions / config.rollout.questions)
+        steps = config.num_steps(self._num_questions)
         kept = min(config.keep_last or math.inf, math.ceil(steps / config.save_every) + 1) + bool(config.validate_every)
         needed = max(kept + 1 - len(saved_steps(config.save_path)), 1) * needs.checkpoint + needs.sampler
         nearest = next(own for own in (config.save_path, *config.save_path.parents) if own.exists())
@@ -116,13 +116,11 @@ class _Doctor:
             raise UserError(f"{told} Lower keep_last, or choose another save_path.")
         return told
 
-    def _footprint(self) -> Footprint:
+    def _footprint(self, room: float = 0) -> Footprint:
         config, folder = self._config, tokenizer_folder(self._config.model)
-        if not (folder / "config.json").is_file():
-            raise UserError(f"{folder} has no config.json. Set model (MODEL_PATH) to a Hugging Face model.")
         precision = settled_precision(config, "cuda" if self._on_gpus else "cpu")
         ranks, with_reference = config.cluster.ranks, config.loss.kl_coef > 0
-        return estimate(folder, config.learner, precision, ranks, with_reference, self._context_tokens)
+        return estimate(folder, config.learner, precision, ranks, with_reference, self._context_tokens, room)
 
 
 def _with_demo_world(config: Config, scratch: Path) -> Config:

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PLACEMENT_SECONDS = 30
+_PLAIN_PATH = "It is trained by the plain path, a context at a time, which is slower."
 
 
 class LearnerDied(UserError):
@@ -62,6 +63,8 @@ class Learners:
             local = cluster.nodes == 1 and first.node_id == ray.get_runtime_context().get_node_id()
             arguments = (scratch / "store" if local else first, model, config, hardware)
             self._gather([actor.start.remote(rank, *arguments) for rank, actor in enumerate(self._ranks)])
+            if fault := self.apply(lambda rank: rank.learner.packing_fault)[0]:
+                log.warning("The packed path is wrong for this model: %s. %s", fault, _PLAIN_PATH)
             self._closing = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -78,7 +81,7 @@ class Learners:
 
     def rehearse(self, context_tokens: int) -> None:
         with time_limit("learn", self._config.timeouts.learn):
-            self.call("rehearse", context_tokens)
+            log.info("Learning from %s", self.call("rehearse", context_tokens))
 
     def save(self, folder: Path, progress: dict[str, Any]) -> None:
         contents = (self._protocol, progress, config_yaml(self._config))

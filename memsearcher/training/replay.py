@@ -10,6 +10,7 @@ from memsearcher.hub import model_folder
 from memsearcher.learning.checkpoints import step_folder
 from memsearcher.learning.export import is_merged, merge
 from memsearcher.original.prompts import with_imported_texts
+from memsearcher.samplers.tokenizer import load_chat
 from memsearcher.training.card import write_card
 from memsearcher.training.checks import Checks
 from memsearcher.training.config import Config
@@ -64,6 +65,8 @@ def _learn(files: list[Path], config: Config, hardware: Hardware, protocol: Prot
     ):
         if done:
             learners.load(step_folder(run, done), done)
+        if steps and config.learner.activation_checkpointing == "auto":
+            learners.rehearse(load_chat(start, protocol).max_context_tokens)
         for step in steps:
             groups = [score(*own, config) for own in read_attempts(files[step - 1])]
             with uninterrupted():

@@ -66,6 +66,8 @@ def _imitate(config: Config, setup: Setup, demonstrations: list[Trajectory]) -> 
     ):
         if done:
             learners.load(step_folder(run, done), done)
+        if config.learner.activation_checkpointing == "auto":
+            learners.rehearse(max(len(own.token_ids) for trajectory in demonstrations for own in trajectory.contexts))
         progress = Progress("Warm start", settings.steps, done)
         for step in steps:
             batch = batch_from(demonstrations, (step - 1) * settings.batch_size, settings.batch_size, config.seed)

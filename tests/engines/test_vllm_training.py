@@ -22,7 +22,9 @@ ENGINES = ["sampler.engine=vllm", "sampler.cpu_cache_gib=0.25", "cluster.ranks_p
     ("family", "tied", "lora_rank"),
     [("qwen2", True, 0), ("qwen3_moe", False, 0), ("gemma3", True, 4), ("qwen3_5", True, 0)],
 )
-def test_each_sync_brings_vllm_to_the_learner_s_weights(tmp_path, retriever_url, monkeypatch, capfd, family, tied, lora_rank):
+def test_each_sync_brings_vllm_to_the_learner_s_weights(
+    tmp_path, retriever_url, monkeypatch, capfd, family, tied, lora_rank
+):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("VLLM_LOGGING_LEVEL", "WARNING")
     settings = [f"model={write_family(tmp_path / 'model', family, tied=tied)}", f"save_path={tmp_path / 'run'}"]

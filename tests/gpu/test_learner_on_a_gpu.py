@@ -71,7 +71,9 @@ def test_a_checkpoint_resumes_and_merges(tmp_path, tiny_model, lora_rank):
     save_checkpoint(tmp_path, learner, SimpleNamespace(save=lambda folder: (folder / "protocol.json").touch()))
     merge(tmp_path)
     trained = torch.tensor(learner.logprobs([sample])[0])
-    gaps = [(plain_logprobs(load_model(own), sample.context)[0] - trained).abs().mean() for own in (tmp_path, tiny_model)]
+    gaps = [
+        (plain_logprobs(load_model(own), sample.context)[0] - trained).abs().mean() for own in (tmp_path, tiny_model)
+    ]
     assert gaps[0] < 0.05 and gaps[1] > 0.5
 
     load_checkpoint(tmp_path, resumed)

@@ -61,14 +61,22 @@ def trace(recipe, folder):
         write_demo(folder, config.protocol, config.seed)
     model = folder / "model" if config.demo else write_config(folder, config.model)
     on_gpus, ranks, settings = config.device == "cuda", config.cluster.ranks, config.learner
-    precision, tokens = "bfloat16" if on_gpus else "float32", config.protocol.prompt_budget + config.protocol.response_budget
+    precision, tokens = (
+        "bfloat16" if on_gpus else "float32",
+        config.protocol.prompt_budget + config.protocol.response_budget,
+    )
     room = GPU_SHARE * (24e9 if settings.lora_rank else 80e9)
 
     def load(folder, attention):
-        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), attn_implementation=attention).eval()
+        return AutoModelForCausalLM.from_config(
+            AutoConfig.from_pretrained(folder), attn_implementation=attention
+        ).eval()
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    mesh, pack = init_device_mesh("cpu", (ranks,)), largest_pack(settings.micro_batch_tokens, tokens, torch.device("cpu"))
+    mesh, pack = (
+        init_device_mesh("cpu", (ranks,)),
+        largest_pack(settings.micro_batch_tokens, tokens, torch.device("cpu")),
+    )
     stand_ins = {"load_model": load, "packing_fault": lambda *_: None, "init_device_mesh": lambda *_: mesh}
     with (
         patch.multiple("memsearcher.learning.learner", **stand_ins),
@@ -94,7 +102,11 @@ def trace(recipe, folder):
         if settings.activation_checkpointing == "auto":
             learner.recomputation.count = fewest_recomputed(sizes, room - passes[0]["traced"])
             passes.append(run())
-    return {"passes": passes, "room": room, "recomputed": estimate(model, settings, precision, ranks, True, tokens, room).recomputed}
+    return {
+        "passes": passes,
+        "room": room,
+        "recomputed": estimate(model, settings, precision, ranks, True, tokens, room).recomputed,
+    }
 
 
 if __name__ == "__main__":
