@@ -19,7 +19,7 @@ from support.learning import (
     uneven_groups,
     weights_of,
 )
-from support.models import VOCABULARY, load_model, make_tokenizer, write_model
+from support.models import VOCABULARY, load_model, make_tokenizer, write_family, write_model
 from support.world import FixedSearcher, make_chat
 
 from memsearcher.agent.interfaces import Sampling
@@ -72,6 +72,13 @@ def test_later_updates_of_a_step_are_measured_against_the_policy_that_sampled(ti
     group = [make_sample(30, 1.0)]
     report = make_learner(tiny_model, contexts_per_update=1, learning_rate=1e-2).update([group, group], LOSS, 1.0)
     assert report["updates"] == 2 and report["old_policy_kl"] < -0.1 and report["clip_share"] > 0.3
+
+    diluted, loss = [[*group, make_sample(30, 0.0, seed=1)]] * 2, replace(LOSS, entropy_coef=0.0)
+    reports = [
+        make_learner(tiny_model, contexts_per_update=len(own[0]), learning_rate=1e-2).update(own, loss, 1.0)
+        for own in ([group, group], diluted)
+    ]
+    assert reports[1]["old_policy_kl"] == pytest.approx(reports[0]["old_policy_kl"], rel=1e-2)
 
 
 def test_empty_replies_and_tied_groups_are_harmless(tiny_model):
@@ -133,7 +140,7 @@ def two_ranks(tmp_path_factory):
     write_model(folder / "reference", seed=1)
     for family in ranks.FAMILIES:
         for seed, name in enumerate(("model", "reference")):
-            write_model(folder / family / name, family, seed=seed)
+            write_family(folder / family / name, family, seed=seed)
     learner.update(uneven_groups(), LOSS, 1.0)
     protocol = load_protocol("default")
     save_checkpoint(folder / "one_rank", learner, protocol)
@@ -163,6 +170,12 @@ def test_two_ranks_give_the_plain_loss_and_gradient_on_random_trees(two_ranks, f
     for groups, (gradient, loss) in zip(ranks.trees(), results[family], strict=True):
         plain_loss, plain = plain_loss_and_gradient(folder / family / "model", folder / family / "reference", groups)
         assert relative_error(gradient, plain) < 1e-4 and loss == pytest.approx(plain_loss, rel=1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
+def test_two_ranks_take_the_optimiser_steps_that_one_does_on_either_path(two_ranks, family):
+    folder, results = two_ranks
+    assert relative_error(results["steps", family], ranks.several_steps(folder / family / "model")) < 1e-5
 
 
 def test_two_ranks_train_the_adapters_that_one_does(two_ranks):

@@ -111,6 +111,21 @@ def test_the_old_policy_needs_a_pass_only_after_the_first_update(tiny_model, old
     assert len(calls) == passes
 
 
+@pytest.mark.parametrize("tokens", [40, 4096])
+def test_tokens_with_no_advantage_get_no_old_policy_pass_and_that_changes_nothing(tiny_model, tokens):
+    def train(tied):
+        learner, scored = make_learner(tiny_model, contexts_per_update=4, micro_batch_tokens=tokens), []
+        learner.policy.register_forward_hook(lambda _, inputs, __: scored.append(len(inputs[2])))
+        advantages = [1.0, tied, -1.0, tied]
+        learner.update(
+            [[make_sample(7, own, 4 * g + n) for n, own in enumerate(advantages)] for g in range(3)], LOSS, 1.0
+        )
+        return weights_of(learner), sum(scored)
+
+    (found, skipping), (expected, whole) = train(0.0), train(1e-20)
+    assert (skipping, whole) == (7 * (12 + 4), 7 * (12 + 8)) and relative_error(found, expected) < 1e-6
+
+
 def test_skipped_groups_still_count_in_the_denominator(tiny_model):
     groups = [[make_sample(9, 1.0), make_sample(5, -1.0)], [make_sample(30, 0.0), make_sample(11, 0.0)]]
     learner, skipping = make_learner(tiny_model), replace(LOSS, skip_tied_groups=True)

@@ -21,6 +21,7 @@ from memsearcher.learning.packing import (
     largest_pack,
     pack,
     pack_update,
+    repack,
     split_fixed,
     split_updates,
 )
@@ -78,11 +79,9 @@ class Learner:
         split = split_fixed if self.settings.mini_batches == "fixed" else split_updates
         updates = split(groups, self.settings.contexts_per_update, loss.skip_tied_groups)
         steps = [self._packs(update, loss.denominator) for update in updates]
-        old: list[list[Tensor] | None]
-        if loss.old_policy == "sampler":
-            old = [[own.sampler_logprobs for own in packs] for packs in steps]
-        else:  # During the first optimiser step the policy still is the old policy, so that step needs no extra pass.
-            old = [None, *(fixed_logprobs(self.policy, packs, temperature) for packs in steps[1:])]
+        # During the first optimiser step the policy still is the old policy, so that step needs no extra pass.
+        by_learner = loss.old_policy == "learner"
+        old = [None, *(self._old_logprobs(packs, temperature) if by_learner else None for packs in steps[1:])]
         reports = [self._grpo_step(packs, own, loss, temperature) for packs, own in zip(steps, old, strict=False)]
         self._free_memory()
 
@@ -158,6 +157,12 @@ class Learner:
         dist.all_gather_object(counts, fewest_recomputed(sizes, spare_bytes(self.device, len(counts))))
         return max(counts)
 
+    def _old_logprobs(self, packs: list[Pack], temperature: float) -> list[Tensor]:
+        """For each pack, of the tokens that have an advantage. The others' ratio is multiplied by 0."""
+        samples = [sample for own in packs for sample in own.samples if sample.advantage]
+        found = torch.cat(fixed_logprobs(self.policy, repack(samples, self._pack_tokens, self.device), temperature))
+        return list(found.split([int(own.advantages.count_nonzero()) for own in packs]))
+
     def _grpo_step(
         self, packs: list[Pack], old: list[Tensor] | None, loss: LossSettings, temperature: float
     ) -> dict[str, float]:
@@ -168,14 +173,20 @@ class Learner:
         sums: Sums = defaultdict(self._zero)
         for index, own in enumerate(packs):
             logprobs, entropy = token_logprobs(self.policy, own, temperature)
-            old_logprobs = old[index] if old else logprobs.detach()
+            old_logprobs = own.sampler_logprobs if loss.old_policy == "sampler" else logprobs.detach()
+            if old:
+                old_logprobs = old_logprobs.masked_scatter(own.advantages != 0, old[index])
             reference_logprobs = reference[index] if reference else logprobs.detach()
             terms = grpo_terms(logprobs, old_logprobs, reference_logprobs, entropy, own.advantages, loss)
             terms["logprob_gap"] = (logprobs - own.sampler_logprobs).abs()
+            terms["credited"] = (own.advantages != 0).float()
+            terms["old_policy_kl"] = terms["old_policy_kl"] * terms["credited"]
             if not reference:
                 del terms["kl"]  # Not measured, which is not the same as 0.
             self._backward(terms, own, sums)
-        return self._step(sums)
+        if report := self._step(sums):
+            report["old_policy_kl"] /= report.pop("credited") or 1.0
+        return report
 
     @property
     def _pack_tokens(self) -> int:

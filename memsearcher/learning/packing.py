@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from memsearcher.agent.trajectory import Context
@@ -37,6 +38,7 @@ class Update:
 class Pack:
     """One pass of one rank. L is the number of sampled tokens."""
 
+    samples: Sequence[Sample]
     tree: PrefixTree
     places: Tensor  # [L], the token of the tree from which each is predicted
     targets: Tensor  # [L]
@@ -87,6 +89,13 @@ def pack_update(
     return [pack(samples[own], weights[own], device) for own in cuts[rank::num_ranks]]
 
 
+def repack(samples: Sequence[Sample], max_tokens: int, device: torch.device) -> list[Pack]:
+    """Some of this rank's samples, in their order, for a pass with no loss. Collective: all ranks get as many packs."""
+    inputs, counts = [_inputs(sample.context) for sample in samples], [0] * dist.get_world_size()
+    dist.all_gather_object(counts, len(_cut(inputs, max_tokens, 1)))
+    return [pack(samples[own], [0.0] * len(samples[own]), device) for own in _cut(inputs, max_tokens, max(counts))]
+
+
 def pack(samples: Sequence[Sample], weights: Sequence[float], device: torch.device) -> Pack:
     """Sorted samples share the most. `weights` has one for each sample, which each of its sampled tokens gets."""
     contexts = [sample.context for sample in samples]
@@ -102,6 +111,7 @@ def pack(samples: Sequence[Sample], weights: Sequence[float], device: torch.devi
         return torch.tensor(values, dtype=torch.float32).repeat_interleave(counts).to(device)
 
     return Pack(
+        samples=samples,
         tree=tree,
         places=at_sampled(tree.paths),
         targets=at_sampled([context.token_ids[1:] for context in contexts]),

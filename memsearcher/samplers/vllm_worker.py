@@ -11,11 +11,14 @@ class WorkerExtension:
 
     def load_weights_from(self: Any, folder: str) -> None:
         self.reload_weights(weights_path=folder)
-        if self.device.type == "cpu" and _is_tied(self.vllm_config):
-            # The CPU backend multiplies by a packed copy of a tied head, which a reload leaves on the old weights.
-            for module in self.model_runner.get_model().modules():
-                if type(module).__name__ == "ParallelLMHead":
-                    module.quant_method.process_weights_after_loading(module)
+        if self.device.type != "cpu":
+            return
+        # The CPU backend multiplies by packed weights, and a reload packs neither a tied head nor any experts again.
+        for module in self.model_runner.get_model().modules():
+            if type(module).__name__ == "ParallelLMHead" and _is_tied(self.vllm_config):
+                module.quant_method.process_weights_after_loading(module)
+            elif type(module).__name__ == "RoutedExperts":
+                module.quant_method.moe_kernel.fused_experts.process_weights_after_loading(module)
 
 
 def _is_tied(config: Any) -> bool:
@@ -23,9 +26,10 @@ def _is_tied(config: Any) -> bool:
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """A tied head is updated with the embeddings, but each update would report it as failed."""
-    about_the_head = record.getMessage() == "ParallelLMHead: Failed to load weights"
-    return not (about_the_head and _is_tied(get_current_vllm_config_or_none()))
+    """Each update would report as failed what has no weights of its own: the RoPE tables, and a tied head."""
+    layer, failed, _ = record.getMessage().partition(": Failed to load weights")
+    is_tied_head = layer == "ParallelLMHead" and _is_tied(get_current_vllm_config_or_none())
+    return not (failed and (is_tied_head or layer.endswith("RotaryEmbedding")))
 
 
 logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(_is_worth_logging)

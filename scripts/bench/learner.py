@@ -14,6 +14,7 @@ import resource
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -29,7 +30,7 @@ from paper_shape import DEVICE, PASSAGES, PRECISION, PROMPT, QUESTION, REPLY, RO
 from memsearcher.agent.trajectory import Context
 from memsearcher.learning.advantages import group_advantages
 from memsearcher.learning.learner import Learner
-from memsearcher.learning.packing import Sample, pack_update, split_updates
+from memsearcher.learning.packing import Sample, Update, pack_update, split_updates
 from memsearcher.learning.settings import LearnerSettings, LossSettings
 
 UPDATES = 4
@@ -123,18 +124,24 @@ def arithmetic(shape: tuple[int, ...], groups: Groups, run: Run, tokens: int, re
     per_token = 2 * layers * width * (2 * width + 2 * width * key_heads // heads + 3 * inner)
     parts = dict.fromkeys(("layers", "attention", "head"), 0.0)
     loss, size = run.loss, settings_for(groups, run, tokens).contexts_per_update
-    for number, update in enumerate(split_updates(groups, size, bool(loss and loss.skip_tied_groups))):
-        if loss:
-            packs = pack_update(update, "tokens", tokens, 0, 1, torch.device("cpu"))
-            shapes, scored = [own for pack in packs for own in pack.tree.shapes], sum(len(p.targets) for p in packs)
-            head_passes = 5 + (number > 0 and loss.old_policy == "learner")
-            passes = head_passes - 1 + recomputed
-        else:
-            shapes = [(len(sample.context.token_ids),) * 2 for sample in update.trained]
-            scored, passes, head_passes = sum(queries for queries, _ in shapes), 6, 5
+
+    def add(shapes: list[tuple[int, int]], scored: int, passes: float, head_passes: int) -> None:
         parts["layers"] += passes * per_token * sum(queries for queries, _ in shapes)
         parts["attention"] += passes * 4 * layers * width * sum(q * (k - q / 2) for q, k in shapes)
         parts["head"] += head_passes * 2 * width * vocabulary * scored
+
+    def packed(samples: Sequence[Sample]) -> tuple[list[tuple[int, int]], int]:
+        packs = pack_update(Update(samples), "tokens", tokens, 0, 1, torch.device("cpu"))
+        return [own for pack in packs for own in pack.tree.shapes], sum(len(pack.targets) for pack in packs)
+
+    for number, update in enumerate(split_updates(groups, size, bool(loss and loss.skip_tied_groups))):
+        if loss:
+            add(*packed(update.trained), 4 + recomputed, 5)
+            if number and loss.old_policy == "learner":
+                add(*packed([sample for sample in update.trained if sample.advantage]), 1, 1)
+        else:
+            lengths = [len(sample.context.token_ids) for sample in update.trained]
+            add([(length, length) for length in lengths], sum(lengths), 6, 5)
     return parts
 
 

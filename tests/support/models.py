@@ -35,6 +35,7 @@ FAMILIES = {
     "qwen3_5_text": Family(False, _HYBRID),
     "qwen3_5": Family(False, _HYBRID, _VISION | {"depth": 1, "num_heads": 1, "out_hidden_size": 64}),
     "gemma2": Family(False, {"sliding_window": 16384, "final_logit_softcapping": 2.0}),
+    "gemma3_text": Family(False, _WINDOW),
     "gemma3": Family(False, _WINDOW, _VISION | {"num_hidden_layers": 1, "num_attention_heads": 1}),
     "granite": Family(False, {"logits_scaling": 8.0}),
 }

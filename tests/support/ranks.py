@@ -16,11 +16,19 @@ def batches():
     return {"uneven": uneven_groups(), "fewer_contexts_than_ranks": [[make_sample(7, 1.0)]]}
 
 
-FAMILIES = ("qwen2", "qwen3", "llama")
+FAMILIES = ("qwen2", "qwen3", "llama", "gemma3_text")
 
 
 def trees():
     return [[random_tree(random.Random(seed), 3 * seed)] for seed in range(1, 5)]
+
+
+def several_steps(model):
+    """Only the last few samples have an advantage, so the ranks have unequal work for the old policy."""
+    learner = make_learner(model, contexts_per_update=5, micro_batch_tokens=30, activation_checkpointing="auto")
+    learner.rehearse(64)
+    learner.update([[make_sample(7, float(n > 1), 5 * g + n) for n in range(5)] for g in range(3)], LOSS, 1.0)
+    return weights_of(learner)
 
 
 def main(rank, ranks, folder):
@@ -34,6 +42,8 @@ def main(rank, ranks, folder):
         models = (folder / family / name for name in ("model", "reference"))
         learner = make_learner(*models, micro_batch_tokens=600, activation_checkpointing=True)
         results[family] = [(learner_gradient(learner, groups), learner.last_report["loss"]) for groups in trees()]
+
+    results |= {("steps", family): several_steps(folder / family / "model") for family in ("qwen2", "gemma3_text")}
 
     learner = make_learner(folder / "model", lora_rank=4, learning_rate=1e-2)
     for _ in range(2):
