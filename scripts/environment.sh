@@ -6,10 +6,15 @@ export PYTHONPATH="$ROOT${PYTHONPATH:+:$PYTHONPATH}"
 
 # use_environment EXTRA REQUIREMENTS: set PYTHON to the active Python if it has all that EXTRA needs, or else to .venv.
 use_environment() {
+    has_packages "memsearcher[$1]" || use_venv .venv "$2"
+}
+
+# has_packages PACKAGE...: set PYTHON to the active Python, and say whether it has them as pyproject.toml asks.
+has_packages() {
     for PYTHON in python python3; do
-        if "$PYTHON" "$ROOT/scripts/has_extra.py" "$1" 2>/dev/null; then return; fi
+        if "$PYTHON" "$ROOT/scripts/has_extra.py" "$@" 2>/dev/null; then return; fi
     done
-    use_venv .venv "$2"
+    return 1
 }
 
 # use_venv FOLDER REQUIREMENTS: set PYTHON to that environment in the checkout, installing the requirements once.

@@ -1,4 +1,7 @@
-"""Exit with 0 if this Python has all that the named extras of pyproject.toml need, in versions that fit."""
+"""Exit with 0 if this Python has what the arguments name, in versions that fit pyproject.toml.
+
+An argument is one package, or `memsearcher[EXTRAS]` for all that the project needs with those extras.
+"""
 
 import sys
 import tomllib
@@ -11,13 +14,16 @@ except ImportError:  # Our dependencies bring it, so they are not here either.
     sys.exit(1)
 
 PROJECT = tomllib.loads((Path(__file__).resolve().parents[1] / "pyproject.toml").read_text())["project"]
+EXTRAS = PROJECT["optional-dependencies"]
+DECLARED = {Requirement(line).name: line for lines in (PROJECT["dependencies"], *EXTRAS.values()) for line in lines}
 SUBSTITUTES = {"faiss-cpu": "faiss-gpu"}
 
 
 def satisfied(text: str) -> bool:
-    requirement = Requirement(text)
+    requirement = Requirement(DECLARED.get(text, text))
     if requirement.name == PROJECT["name"]:
-        return all(satisfied(line) for extra in requirement.extras for line in PROJECT["optional-dependencies"][extra])
+        of_extras = [line for extra in requirement.extras for line in EXTRAS[extra]]
+        return all(map(satisfied, [*PROJECT["dependencies"], *of_extras]))
     for name in (requirement.name, SUBSTITUTES.get(requirement.name, requirement.name)):
         try:
             return requirement.specifier.contains(version(name), prereleases=True)
@@ -27,4 +33,4 @@ def satisfied(text: str) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(not all(map(satisfied, [*PROJECT["dependencies"], f"{PROJECT['name']}[{sys.argv[1]}]"])))
+    sys.exit(not all(map(satisfied, sys.argv[1:])))

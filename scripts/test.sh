@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run a tier of the tests: bash scripts/test.sh [engines|slow|gpu|lint] [pytest arguments]. See docs/testing.md.
+# Run a tier of the tests: bash scripts/test.sh [engines|slow|gpu [--cpu]|lint] [pytest arguments]. See docs/testing.md.
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
@@ -33,13 +33,20 @@ slow)
     "$PYTHON" -m pytest -m "$@"
     ;;
 gpu)
-    use_environment test tests/requirements.txt
-    if ! "$PYTHON" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
-        echo "error: torch sees no GPU. Run this on a machine with an 80 GB card." >&2
+    # The learner needs no more than these, so nothing is installed on a machine that has them.
+    has_packages torch transformers peft pytest || use_venv .venv tests/requirements.txt
+    shift
+    quick=
+    if [[ "${1:-}" == --cpu ]]; then
+        shift
+        export MEMSEARCHER_TEST_DEVICE=cpu
+        quick=--quick
+    elif ! "$PYTHON" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+        echo "error: torch sees no GPU. Run this on a machine with an 80 GB card, or rehearse it with --cpu." >&2
         exit 1
     fi
-    "$PYTHON" -m pytest tests/gpu -m "$@"
-    "$PYTHON" scripts/bench/learner.py --json
+    "$PYTHON" -m pytest tests/gpu -m gpu "$@"
+    "$PYTHON" scripts/bench/learner.py --json $quick
     ;;
 lint)
     use_environment dev tests/requirements-dev.txt
