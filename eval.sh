@@ -12,10 +12,25 @@ read -ra datasets <<<"${names//[,$'\n']/ }"
 # Twenty turns are for agents that choose when to stop. iter-retgen would use them all.
 if [[ " ${AGENT:-} $* " != *iter-retgen* ]]; then MAX_TURNS="${MAX_TURNS:-20}"; fi
 
+# option NAME DEFAULT ARGUMENT...: the value that the arguments give to --NAME.
+option() {
+    local name="--$1" value="$2" previous='' argument
+    for argument in "${@:3}"; do
+        if [[ "$previous" == "$name" || "$argument" == "$name="* ]]; then value="${argument#"$name="}"; fi
+        previous="$argument"
+    done
+    echo "$value"
+}
+model="$(option model "$model" "$@")" retriever="$(option retriever "$retriever" "$@")"
+
 # A model behind a server needs no torch, so the light core will do unless something runs on this machine.
-extras=
-if [[ "$model" != *://* || "$retriever" != *://* ]]; then extras=local,retriever; fi
-use_environment "$extras" requirements.txt
+if [[ "$model" == *://* && "$retriever" == *://* || " $* " =~ \ (-h|--help)\  ]]; then
+    use_environment "" requirements.txt
+elif [[ "$model" != *://* && "$(option engine auto "$@")" != transformers ]] && has_gpu; then
+    use_gpu_environment gpu "memsearcher[local,retriever]" vllm
+else
+    use_environment local,retriever requirements.txt
+fi
 exec "$PYTHON" -m memsearcher eval --data "${datasets[@]}" --data-dir="${DATA_DIR:-./data}" \
     --model="$model" --retriever="$retriever" --out="${SAVE_DIR:-./eval}/${SAVE_NOTE:-default}" \
     --temperature="${MEMSEARCHER_TEMPERATURE:-0}" ${MAX_TURNS:+"--max-turns=$MAX_TURNS"} \

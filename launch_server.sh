@@ -2,13 +2,9 @@
 # Serve a model with SGLang, for eval.sh: MODEL_PATH=NAME_OR_FOLDER bash launch_server.sh [SGLang's arguments].
 # Also SERVED_NAME, TP, HOST, PORT, and SGLANG_PYTHON for the Python that has SGLang. See docs/evaluation.md.
 set -euo pipefail
-ROOT="$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)"
+# shellcheck source=scripts/environment.sh
+source "$(dirname "${BASH_SOURCE[0]}")/scripts/environment.sh"
 host="${HOST:-127.0.0.1}" port="${PORT:-80}"
-
-refuse() {
-    echo "error: $*" >&2
-    exit 1
-}
 
 [[ -n "${MODEL_PATH:-}" ]] || refuse "Set MODEL_PATH to a model's folder or name, such as yuanqianhao/MemSearcher-3B."
 if [[ -d "$MODEL_PATH" ]]; then
@@ -20,7 +16,8 @@ elif [[ "$MODEL_PATH" == [./~]* || "$MODEL_PATH" == */*/* ]]; then
 fi
 
 # SGLang pins another torch than vLLM does, so it cannot share our environment.
-candidates=("$ROOT/.venv-sglang/bin/python" python python3)
+candidates=(python python3)
+if [[ ! -e "$ROOT/.venv-sglang/install.lock" ]]; then candidates+=("$ROOT/.venv-sglang/bin/python"); fi # Made by hand.
 if [[ -n "${SGLANG_PYTHON:-}" ]]; then candidates=("$SGLANG_PYTHON"); fi
 python=
 for candidate in "${candidates[@]}"; do
@@ -29,12 +26,12 @@ for candidate in "${candidates[@]}"; do
         break
     fi
 done
-[[ -n "$python" ]] || refuse "SGLang is not installed for ${candidates[*]}. It needs an environment of its own:
-    python3 -m venv '$ROOT/.venv-sglang' && '$ROOT/.venv-sglang/bin/pip' install -r '$ROOT/requirements-sglang.txt'
-Or set SGLANG_PYTHON to a Python that has it. \`memsearcher eval --model FOLDER\` needs no server."
+[[ -n "$python" || -z "${SGLANG_PYTHON:-}" ]] || refuse "SGLang is not installed for $SGLANG_PYTHON." \
+    "Unset SGLANG_PYTHON, and requirements-sglang.txt is installed into .venv-sglang."
 
 # SGLang opens its port only after the model has loaded.
-"$python" - "$host" "$port" <<'PYTHON'
+any_python="${python:-$(find_python)}"
+"$any_python" - "$host" "$port" <<'PYTHON'
 import socket, sys
 
 host, port = sys.argv[1:]
@@ -47,6 +44,23 @@ except (OSError, OverflowError, ValueError) as error:
     sys.exit(f"error: Cannot listen on {host}:{port} ({error}). Check HOST, or choose another PORT. {other}")
 PYTHON
 
+if [[ -n "$python" ]]; then
+    use_python "$python"
+else
+    no_server="\`bash eval.sh --model FOLDER\` needs no server."
+    has_gpu || refuse "SGLang needs an NVIDIA GPU, and none was found. $no_server"
+    require_driver
+    # It compiles kernels at its first forward pass, and looks for the compilers in these places.
+    toolkit="${CUDA_HOME:-${CUDA_PATH:-}}"
+    nvcc="${toolkit:+$toolkit/bin/nvcc}"
+    nvcc="${nvcc:-$(command -v nvcc || echo /usr/local/cuda/bin/nvcc)}"
+    [[ -x "$nvcc" ]] || refuse "SGLang compiles kernels with nvcc, and there is no $nvcc." \
+        "Install the CUDA 13 toolkit or load its module, or set CUDA_HOME to its folder. $no_server"
+    command -v "${CXX:-c++}" >/dev/null || refuse "SGLang compiles kernels with ${CXX:-c++}, which is not on PATH." \
+        "Install g++, or set CXX."
+    use_venv .venv-sglang requirements-sglang.txt
+fi
+
 # SGLang refuses a context longer than the model's own.
 context=32768
 if [[ -d "$MODEL_PATH" ]]; then
@@ -55,6 +69,6 @@ if [[ -d "$MODEL_PATH" ]]; then
 fi
 
 export DO_NOT_TRACK=1 HF_HUB_DISABLE_TELEMETRY=1
-exec "$python" -m sglang.launch_server --model-path "$MODEL_PATH" \
+exec "$PYTHON" -m sglang.launch_server --model-path "$MODEL_PATH" \
     --served-model-name "${SERVED_NAME:-$(basename "$MODEL_PATH")}" --tp-size "${TP:-1}" --host "$host" --port "$port" \
     --dtype bfloat16 --context-length "$context" "$@"

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Train a recipe: bash train.sh [recipe=NAME] [key=value...]. The default recipe is paper_3b.
+# `bash train.sh doctor [...]` checks the same run, in the same environment, without starting it.
 # The variables below stand for settings; an argument wins over a variable. See docs/settings.md.
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
@@ -27,7 +28,15 @@ setting experiment_name EXPERIMENT_NAME
 setting logger LOGGER list
 unset WORLD_SIZE # It counts nodes here, but torch and vLLM would read it as ranks.
 
-requirements=requirements.txt
-if [[ " $* " != *" recipe=demo "* ]] && nvidia-smi -L >/dev/null 2>&1; then requirements="requirements-gpu.txt"; fi
-use_environment train "$requirements"
-exec "$PYTHON" -m memsearcher train ${settings[@]+"${settings[@]}"} "$@"
+command=(train)
+if [[ "${1:-}" == doctor ]]; then
+    command=(doctor)
+    shift
+fi
+use_training_environment "$@"
+# The settings must stand in one row, so any flags that come before the first go before the variables' too.
+while (($#)) && [[ "$1" == -* || "$1" != *=* ]]; do
+    command+=("$1")
+    shift
+done
+exec "$PYTHON" -m memsearcher "${command[@]}" ${settings[@]+"${settings[@]}"} "$@"

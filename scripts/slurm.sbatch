@@ -1,14 +1,19 @@
 #!/usr/bin/env bash
-# One Ray cluster for one job. Submit it from the checkout, with the environment active. Arguments go to train.sh.
+# One Ray cluster for one job. Submit it from the checkout. Arguments go to train.sh.
 #SBATCH --nodes=2 --ntasks-per-node=1 --gpus-per-node=8 --exclusive
 #SBATCH --time=24:00:00 --requeue
 # SIGTERM to this script alone, 30 minutes early, so that the ranks live to finish their step and save it.
 #SBATCH --signal=B:TERM@1800
 set -euo pipefail
 
+# Ray's workers run the Python that started their node, so it must be the one that train.sh will choose.
+# shellcheck source=scripts/environment.sh
+source scripts/environment.sh
+use_training_environment "$@"
+
 head="$(hostname)"
-export RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 PYTHONPATH="$PWD"
-RAY_AUTH_TOKEN="$(python -c 'import secrets; print(secrets.token_hex(32))')"
+export RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
+RAY_AUTH_TOKEN="$("$PYTHON" -c 'import secrets; print(secrets.token_hex(32))')"
 export RAY_AUTH_TOKEN
 # Without this file, Ray asks the cloud metadata addresses which provider it runs on.
 if [[ ! -e ~/ray_bootstrap_config.yaml ]]; then echo '{}' >~/ray_bootstrap_config.yaml; fi

@@ -1,10 +1,27 @@
 """Serve the files that a retriever_config.yaml names. This is `memsearcher index serve --config`; see --help."""
 
+import argparse
 import os
+import re
 import sys
 from pathlib import Path
+
+
+def wants_gpus(arguments):
+    """Any Python may run this file, one with no YAML reader too. The server itself explains bad arguments."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", type=Path)
+    parser.add_argument("--gpus", nargs="*")
+    parser.add_argument("--help", "-h", action="store_true")
+    given = parser.parse_known_args(arguments)[0]
+    if given.help or not given.config.is_file():
+        return False
+    settings = re.sub(r"#.*", "", given.config.read_text(errors="replace"))
+    return bool(given.gpus or re.search(r"faiss_gpu\W+(true|yes|on|1)\b", settings, re.IGNORECASE))
+
 
 if __name__ == "__main__":
     here = Path(__file__).resolve().parent
     arguments = ["index", "serve", f"--config={here / 'retriever_config.yaml'}", *sys.argv[1:]]
-    os.execvp("bash", ["bash", str(here.parent / "run.sh"), sys.executable, "local,retriever", *arguments])
+    need = "faiss-gpu" if wants_gpus(arguments) else "local,retriever"
+    os.execvp("bash", ["bash", str(here.parent / "run.sh"), sys.executable, need, *arguments])

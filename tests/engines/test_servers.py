@@ -10,6 +10,7 @@ import torch
 from support.commands import ROOT, free_port, results_in, run, running_server, write_jsonl
 from support.learning import make_learner
 from support.models import load_model, make_tokenizer, write_model
+from support.sglang_server import PRIVATE, sglang_server
 from transformers import AutoTokenizer
 
 from memsearcher.learning.checkpoints import save_checkpoint
@@ -19,7 +20,6 @@ from memsearcher.settings import load_protocol
 pytestmark = pytest.mark.engines
 
 LIMIT = 24
-PRIVATE = {"GLOO_SOCKET_IFNAME": "lo", "TORCHDYNAMO_DISABLE": 1, "OMP_NUM_THREADS": 1, "HF_HUB_OFFLINE": 1}
 
 
 @pytest.fixture(scope="module")
@@ -30,14 +30,7 @@ def retriever(demo):
 
 @pytest.fixture(scope="module")
 def sglang(demo, tmp_path_factory):
-    port = free_port()
-    on_a_cpu = "--device cpu --dtype float32 --attention-backend torch_native --sampling-backend pytorch"
-    on_a_cpu += " --grammar-backend none --disable-overlap-schedule --max-total-tokens 8192"
-    variables = {"MODEL_PATH": demo / "global_step_2", "PORT": port, "HOST": "", "SGLANG_HOST_IP": "127.0.0.1"}
-    variables |= {"SGLANG_PYTHON": Path(sys.prefix, "sglang/bin/python"), "SGLANG_USE_CPU_ENGINE": 1}
-    variables |= {"PYTHONPATH": ROOT / "tests/support/sglang_cpu"}
-    command, url = ["bash", ROOT / "launch_server.sh", *on_a_cpu.split()], f"http://127.0.0.1:{port}"
-    with running_server(command, f"{url}/health", tmp_path_factory.mktemp("sglang") / "log", **PRIVATE, **variables):
+    with sglang_server(demo / "global_step_2", Path(sys.prefix), tmp_path_factory.mktemp("sglang") / "log") as url:
         yield url
 
 
