@@ -30,7 +30,7 @@ use_engines() {
 # resolves REQUIREMENTS [uv's arguments]: from wheels alone, but for the one pure-Python package that has none.
 resolves() {
     echo "Resolving $*"
-    "$PYTHON" -m uv pip compile --quiet --system-certs --python-platform x86_64-manylinux_2_35 \
+    "$PYTHON" -m uv pip compile --quiet --system-certs --python-platform x86_64-manylinux_2_34 \
         --only-binary :all: --no-binary antlr4-python3-runtime "$@" >/dev/null
 }
 
@@ -78,7 +78,7 @@ pins)
         tests/requirements-engines.txt) options=(pyproject.toml --overrides requirements.txt) ;;
         *) options=(pyproject.toml) ;;
         esac
-        for version in 3.11 3.13; do resolves "$file" --python-version "$version" ${options[@]+"${options[@]}"}; done
+        for version in 3.11 3.12; do resolves "$file" --python-version "$version" ${options[@]+"${options[@]}"}; done
     done
     ;;
 *)

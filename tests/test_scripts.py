@@ -74,6 +74,7 @@ class Node:
         self.tool("nvidia-smi", NVIDIA_SMI)
         self.tool("nvcc")
         self.tool("c++")
+        self.tool("getconf", "echo glibc 2.35")
         self.tool("python3.11", f'[ "$2" != venv ] || set -- "$@" --without-pip; exec "{sys.executable}" "$@"')
         self.activate(pins("requirements.txt"))
 
@@ -170,10 +171,14 @@ def test_an_old_driver_is_named_before_anything_is_installed(node):
     assert node.environment_of("bash train.sh", DRIVER="570.133.20") == ".venv-gpu"  # With compatibility libraries.
 
 
-def test_what_sglang_compiles_with_is_checked_before_it_is_installed(node):
+def test_what_sglang_needs_is_checked_before_it_is_installed(node):
     assert "there is no /absent/bin/nvcc. Install the CUDA" in node.run(SGLANG, CUDA_HOME="/absent").refusal()
     assert "absent++, which is not on PATH. Install g++" in node.run(SGLANG, CXX="absent++").refusal()
     assert "needs an NVIDIA GPU" in node.run(SGLANG, CUDA_VISIBLE_DEVICES="").refusal()
+    node.write("sitecustomize.py", "import sys; sys.version_info = (3, 13, 0)")
+    assert "Put python3.11 or python3.12 on PATH" in node.run(SGLANG).refusal()
+    node.tool("getconf", "echo glibc 2.28")
+    assert "this system has glibc 2.28" in node.run(SGLANG).refusal()
     assert node.installs() == []
 
 
