@@ -30,7 +30,8 @@ USERS_PROMPTS = stored_file()  # Now, before each test is given a home folder of
 SMALLER = [
     *("device=cpu", "sampler.cpu_cache_gib=0.5", "steps=2", "save_every=1", "rollout.questions=2"),
     *("rollout.save_every=1", "protocol.max_reply_tokens=48", "learner.contexts_per_update=5"),
-    "learner.micro_batch_tokens=2048",
+    *("protocol.max_question_tokens=96", "protocol.max_memory_tokens=48", "protocol.max_response_tokens=256"),
+    "learner.micro_batch_tokens=512",
 ]
 
 
