@@ -43,7 +43,7 @@ cluster:
   threads: null       # For each CPU rank or sampler; null shares out the cores.
 
 sampler:
-  engine: auto            # vllm, transformers, or auto for vllm where it is installed.
+  engine: auto            # vllm, transformers, or auto: vllm on GPUs, and on a CPU where it is installed.
   tensor_parallel: 1      # GPUs to each vLLM engine.
   gpus: 0                 # GPUs for sampling alone. With 0, engines share the learner's and sleep while it learns.
   gpu_memory_share: 0.6   # Of each GPU, for vLLM.

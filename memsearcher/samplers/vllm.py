@@ -97,9 +97,9 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
 
 
 def _prepare_environment(settings: EngineSettings) -> None:
-    os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
+    os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", GLOO_SOCKET_IFNAME="lo")  # No engine spans nodes.
     # Without an address, vLLM finds one by opening a socket toward a public DNS server.
-    defaults = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_LOGGING_LEVEL": "WARNING"}
+    defaults = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_LOGGING_LEVEL": "WARNING"}
     defaults |= _NO_FLASHINFER
     if settings.device == "cpu":
         defaults |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
