@@ -15,10 +15,11 @@ from support.learning import (
     random_tree,
     relative_error,
 )
-from support.models import FAMILIES, load_model, plain_logprobs, write_family, write_model
+from support.models import FAMILIES, load_model, plain_logprobs, write_family, write_model, write_sensitive_model
 
 from memsearcher.agent.interfaces import Request, Sampling
 from memsearcher.agent.trajectory import Context
+from memsearcher.learning import attention, scorers
 from memsearcher.learning.checkpoints import load_checkpoint, save_checkpoint
 from memsearcher.learning.export import merge
 from memsearcher.learning.packing import Sample
@@ -51,6 +52,16 @@ def test_the_gradient_is_the_plain_model_s(tmp_path, family):
 )
 def test_the_reason_for_the_plain_path_is_told(tmp_path, family, fields, told):
     assert told in make_learner(write_model(tmp_path, family, **fields), precision="bfloat16").packing_fault
+
+
+def test_another_kernel_s_rounding_is_not_taken_for_a_difference(tmp_path, monkeypatch):
+    def in_float64(*inputs):
+        return attention._sdpa(*(own.double() for own in inputs[:3]), *inputs[3:]).float()
+
+    monkeypatch.setattr(attention, "choose_kernel", lambda *_: in_float64)
+    assert scorers.packing_fault(model := write_sensitive_model(tmp_path), torch.device("cpu")) is None
+    monkeypatch.setattr(scorers, "_NOISE_FACTOR", 0)
+    assert float(scorers.packing_fault(model, torch.device("cpu")).split()[-1]) > 1e-3
 
 
 _SHARED_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_group": 1}

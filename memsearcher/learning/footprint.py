@@ -57,16 +57,20 @@ def estimate(
     always = resting + 4 * trained / ranks + size * (outer + 2 * layer)
 
     heads = getattr(config, "num_attention_heads", 1)
-    keys = (getattr(config, "num_key_value_heads", None) or heads) * width // heads
+    head_dim = getattr(config, "head_dim", None) or width // heads
+    queries, keys = heads * head_dim, (getattr(config, "num_key_value_heads", None) or heads) * head_dim
     inner = getattr(config, "intermediate_size", None)
     inner, tokens = inner if isinstance(inner, int) else 4 * width, max(settings.micro_batch_tokens, context_tokens)
     # The MLP's four tensors, two norms in float32, the queries and their results, and each segment's keys and values.
-    in_a_layer = tokens * (size * (4 * inner + 5 * width + 2 * KEYS_PER_TOKEN * keys) + 8 * width)
+    in_a_layer = tokens * (size * (4 * inner + 3 * width + 2 * queries + 2 * KEYS_PER_TOKEN * keys) + 8 * width)
+    if layers and any(name.endswith("q_norm") for name, _ in layers[0].named_modules()):
+        in_a_layer += tokens * (4 + size) * (queries + keys)
     layer_input, full = tokens * size * width, not settings.lora_rank
 
-    # The peak is in the head, in a recomputed layer, or last of all when the embeddings' gradient is reduced.
+    # The peak is in the head, in a layer's backward pass, or last of all in reducing the embeddings' gradient.
     in_head = 3 * 4 * CHUNK * config.vocab_size + full * (4 + size) * head
-    in_layer = 1.4 * in_a_layer + full * size * head
+    gradients = tokens * max(2 * size * inner, 2 * 4 * KEYS_PER_TOKEN * keys)  # In the MLP, or in the attention.
+    in_layer = in_a_layer + gradients + full * size * head
     at_end = full * ((size + 4 + 4 / ranks) * outer + 4 * layer)
     lowest = always + max(len(layers) * layer_input + max(in_head, in_layer), at_end)
 

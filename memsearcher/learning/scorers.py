@@ -15,7 +15,7 @@ from memsearcher.learning.model import layers_of, load_model
 from memsearcher.learning.packing import Pack, Sample, pack
 from memsearcher.learning.tree import MIN_SHARED, PrefixTree
 
-_TOLERANCE = 3e-4  # Of the log-probabilities' deviation. Rounding alone stays under a tenth of this.
+_NOISE_FACTOR, _LEAST_NOISE = 20, 1e-6  # The paths agree if they differ by less than so many times the noise.
 
 
 class Scorer(torch.nn.Module):
@@ -83,6 +83,14 @@ def packing_fault(folder: Path, device: torch.device) -> str | None:
 
     plain = Scorer(_in_float32(causal, device))
     expected = torch.cat([token_logprobs(plain, pack([own], [1.0], device), 1.0)[0] for own in samples])
+    # How much rounding matters differs by model, a thousandfold. To see it, the products' last bits are shaken.
+    for module in causal.modules():
+        if type(module) is torch.nn.Linear:
+            module.register_forward_hook(
+                lambda _, __, out: out * (1 + 2e-7 * torch.randn(out.shape, generator=rng).to(out))
+            )
+    again = token_logprobs(plain, pack(samples[:1], [1.0], device), 1.0)[0]
+    noise = (again - expected[: len(again)]).abs().max().clamp(min=_LEAST_NOISE)
     del causal, plain
     try:
         packed = PackedScorer(_in_float32(load_model(folder, PackedScorer.attention), device))
@@ -91,7 +99,7 @@ def packing_fault(folder: Path, device: torch.device) -> str | None:
         raise
     except Exception as failure:  # Models fail on a foreign attention in every way, and each means the same.
         return f"it fails with {failure!r:.120}"
-    return None if error < _TOLERANCE * expected.std() else f"its log-probabilities differ by up to {error:.2g}"
+    return None if error < _NOISE_FACTOR * noise else f"its log-probabilities differ by up to {error:.2g}"
 
 
 def _shows_only_at_length(config: Any) -> str | None:

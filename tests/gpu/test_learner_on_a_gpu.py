@@ -20,7 +20,7 @@ from support.learning import (
     weights_of,
     with_small_adapters,
 )
-from support.models import FAMILIES, load_model, plain_logprobs, write_family, write_model
+from support.models import FAMILIES, load_model, plain_logprobs, write_family, write_model, write_sensitive_model
 
 from memsearcher.agent.interfaces import Request, Sampling
 from memsearcher.agent.trajectory import Context
@@ -61,6 +61,10 @@ def test_random_trees_give_the_plain_gradient_of_a_cpu(tmp_path, family, precisi
         groups = [random_tree(random.Random(seed), 8)]
         found = {name: gradient.cpu() for name, gradient in learner_gradient(learner, groups, LOSS).items()}
         assert relative_error(found, plain_gradient(model, model, groups)) < tolerance
+
+
+def test_rounding_does_not_send_a_model_to_the_plain_path(tmp_path):
+    assert new_learner(write_sensitive_model(tmp_path)).packing_fault is None
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])

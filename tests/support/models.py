@@ -81,6 +81,16 @@ def write_family(folder, family, **changes):
     return write_model(folder, family, vision=FAMILIES[family].vision, **FAMILIES[family].fields | changes)
 
 
+def write_sensitive_model(folder):
+    """Like Qwen2.5's first layer, its attention has scores in the ten thousands, which magnify any rounding."""
+    model = load_model(write_model(folder, hidden_size=512))
+    for layer in model.model.layers:
+        for part in (layer.self_attn.q_proj, layer.self_attn.k_proj):
+            part.bias.detach()[[15, 31]] = 200.0
+    model.save_pretrained(folder)
+    return folder
+
+
 def load_model(folder):
     kind = AutoModelForImageTextToText if AutoConfig.from_pretrained(folder).sub_configs else AutoModelForCausalLM
     return kind.from_pretrained(folder, dtype=torch.float32)

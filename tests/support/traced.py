@@ -82,6 +82,7 @@ def trace(recipe, folder):
         patch.multiple("memsearcher.learning.learner", **stand_ins),
         patch.object(dist, "broadcast_object_list"),
         patch.object(attention, "choose_kernel", return_value=attention._varlen if on_gpus else attention._sdpa),
+        patch.object(torch.nn.Module, "to", lambda module, *_, **__: module),  # peft would, but fakes cannot move.
         FakeTensorMode(allow_non_fake_inputs=True),
     ):
         learner = Learner(model, settings, "cpu", precision, with_reference=True)
