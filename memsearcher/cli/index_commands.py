@@ -2,7 +2,6 @@
 
 import logging
 from argparse import Namespace
-from dataclasses import replace
 
 from memsearcher.cli.tables import fields_text
 from memsearcher.errors import UserError
@@ -43,10 +42,10 @@ def serve(arguments: Namespace) -> None:
     if bool(arguments.folder) == bool(arguments.config):
         raise UserError("Give either an index folder or --config.")
     with listen(arguments.host, arguments.port) as listener:
-        folder, options = arguments.folder, SearchOptions(precision=arguments.precision)
+        folder, options = arguments.folder, SearchOptions(arguments.exact, tuple(arguments.gpus), arguments.precision)
         if arguments.config:
             folder, options = open_config(arguments.config, options)
-        index = Index(folder, replace(options, exact=arguments.exact, gpus=tuple(arguments.gpus) or options.gpus))
-        told = (index.description["num_passages"], index.description["kind"], *listener.getsockname())
-        log.info("Serving %d passages from the %s index at http://%s:%d", *told)
+        index = Index(folder, options)
+        told = (index.description["num_passages"], index.description["kind"], "GPUs" if options.gpus else "the CPU")
+        log.info("Serving %d passages from the %s index on %s at http://%s:%d", *told, *listener.getsockname())
         serve(index, listener, arguments.cache_mb)

@@ -14,11 +14,11 @@ from memsearcher.datasets.formats.text import DAMAGE, open_text
 from memsearcher.errors import UserError
 from memsearcher.files import home_folder, stamp, write_text
 from memsearcher.retrieval.build import build_index
-from memsearcher.retrieval.gpu import gpu_count
+from memsearcher.retrieval.gpu import check_cards, gpu_count
 from memsearcher.retrieval.index import SearchOptions
 from memsearcher.retrieval.manifest import MANIFEST
 from memsearcher.retrieval.store import PASSAGES
-from memsearcher.retrieval.vectors import VECTORS
+from memsearcher.retrieval.vectors import VECTORS, FlatVectors
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +35,13 @@ class _Config:
 
 
 def open_config(path: Path, options: SearchOptions) -> tuple[Path, SearchOptions]:
-    """The index folder for its files, and how it asks for them to be searched."""
+    """The index folder for its files, and how it asks for them to be searched. Cards in `options` overrule its own."""
     config = _read(path)
     corpus, vectors = (_located(file, path) for file in (config.corpus_path, config.index_path))
-    if config.faiss_gpu and gpu_count():
-        cards = tuple(map(int, re.findall(r"\d+", str(config.gpu_id)))) or tuple(range(gpu_count()))
-        options = replace(options, gpus=cards, precision="float16" if config.retrieval_use_fp16 else options.precision)
-    elif config.faiss_gpu:
-        log.warning("faiss_gpu is set, but there is no GPU or no faiss-gpu package. Searching on the CPU.")
+    if config.faiss_gpu and not options.gpus:
+        options = replace(options, gpus=_usable_cards(_named_cards(config, path), FlatVectors(vectors)))
+    if options.gpus and config.retrieval_use_fp16:
+        options = replace(options, precision="float16")
     encoder = config.retrieval_model_path or config.retrieval_method
     return _index_folder(corpus, vectors, encoder), replace(options, encoder=encoder)
 
@@ -54,6 +53,27 @@ def point_config_at(path: Path, corpus: Path, vectors: Path) -> None:
         lines = [line for line in text.splitlines() if not re.match(rf"{key}\s*:", line)]
         text = "\n".join([*lines, f"{key}: {json.dumps(str(file.resolve()), ensure_ascii=False)}", ""])
     write_text(path, text)
+
+
+def _named_cards(config: _Config, path: Path) -> list[int]:
+    names = "" if config.gpu_id is None else str(config.gpu_id).strip("[] ")
+    if not re.fullmatch(r"[0-9, ]*", names):
+        raise UserError(f'gpu_id is {config.gpu_id!r} in {path}. Give the numbers of cards, such as "0,1", or omit it.')
+    return [int(name) for name in names.replace(",", " ").split()]
+
+
+def _usable_cards(named: list[int], vectors: FlatVectors) -> tuple[int, ...]:
+    """None, if the CPU must search. The authors' file names eight cards, whatever the machine has."""
+    try:
+        visible = range(gpu_count())
+        cards = [card for card in named if card in visible] or named or list(visible)
+        check_cards(vectors, cards)
+    except UserError as error:
+        log.warning("faiss_gpu is set, but the search will run on the CPU. %s", error)
+        return ()
+    if absent := sorted({*named} - {*cards}):
+        log.warning("gpu_id names the cards %s, which are not here. Using the others.", absent)
+    return tuple(cards)
 
 
 def _index_folder(corpus: Path, vectors: Path, encoder: str) -> Path:

@@ -51,7 +51,7 @@ def build_index(
             encode_passages(folder, store, settings, workers)
         else:
             check_row_count(ready, store, corpus)
-            check_encoder(ready, store, corpus, Encoder(settings), _CHECKED_ROWS)
+            check_encoder(ready, store, corpus, Encoder(settings, device="cpu"), _CHECKED_ROWS)
             if linked:
                 link(folder / VECTORS, ready.path)
             else:

@@ -1,4 +1,4 @@
-"""`index compress`: add compact codes to an index folder, and measure what they lose."""
+"""`index compress`: add compact codes to an index folder, tune their search, and measure what it loses."""
 
 import logging
 import random
@@ -9,35 +9,35 @@ from typing import Any
 from memsearcher.datasets.questions import read_questions
 from memsearcher.errors import UserError
 from memsearcher.files import locked, require_space
-from memsearcher.retrieval.compact import CODES, CompactIndex, choose_settings, recall, write_codes
+from memsearcher.retrieval.codes import CODES, write_codes
+from memsearcher.retrieval.compact import CompactIndex, recall
 from memsearcher.retrieval.encoder import Encoder
-from memsearcher.retrieval.manifest import Manifest
+from memsearcher.retrieval.manifest import CompactSettings, Manifest
 from memsearcher.retrieval.store import OFFSETS, PassageStore
-from memsearcher.retrieval.vectors import VECTORS, FlatVectors
+from memsearcher.retrieval.tuning import TARGET, TOP_N, tune
+from memsearcher.retrieval.vectors import VECTORS, FlatVectors, Matrix
 from memsearcher.text import encodable
 
 log = logging.getLogger(__name__)
 
-_QUERIES, _QUERY_WORDS, _TOP_N = 1000, 12, 5
+_QUERIES, _QUERY_WORDS, _TUNING_WORDS = 1000, 12, 8
 
 
 def compress_index(folder: Path, questions: Path | None = None, probes: int | None = None) -> dict[str, Any]:
-    """Codes that the folder has already are kept, so a second run only measures, or changes `probes`."""
+    """The recall is measured on queries that the tuning never sees."""
     manifest = Manifest.load(folder)
     if not manifest.encoder:
         raise UserError(f"{folder} is a BM25 index, which has no vectors to compress. Build one with --encoder.")
     vectors = FlatVectors(folder / VECTORS)
-    stored = manifest.compact
-    settings = choose_settings(vectors.num_rows, vectors.dim, probes or (stored.probes if stored else None))
     with locked(folder, f"Another process is writing to {folder}. Wait for it."):
-        queries = Encoder(manifest.encoder).queries(_queries(folder, questions))
-        if not (folder / CODES).exists():
-            require_space(folder, vectors.num_bytes // 10)  # The codes twice, while a save replaces the last.
-            log.info("Compressing %d vectors as %s", vectors.num_rows, settings.factory)
-            write_codes(folder, vectors, settings)
-        found = CompactIndex(folder, vectors, settings).search(queries, _TOP_N)
-        measured = recall(found, vectors.search(queries, _TOP_N))
+        encoder = Encoder(manifest.encoder)
+        queries = encoder.queries(_queries(folder, questions))
+        settings = compress_vectors(folder, vectors, encoder.queries(_tuning_queries(folder)), probes)
+        found = CompactIndex(folder, vectors, settings).search(queries, TOP_N)[1]
+        measured = recall(found, vectors.search(queries, TOP_N)[1])
         replace(manifest, compact=settings).save(folder)
+    if measured < TARGET:
+        log.warning("The recall is under %s. For more, run this again with --probes above %d.", TARGET, settings.probes)
     return asdict(settings) | {
         "bytes_per_passage": round(bytes_in_memory(folder) / vectors.num_rows, 1),
         "queries": len(queries),
@@ -45,16 +45,32 @@ def compress_index(folder: Path, questions: Path | None = None, probes: int | No
     }
 
 
+def compress_vectors(folder: Path, vectors: FlatVectors, texts: Matrix | None, probes: int | None) -> CompactSettings:
+    """Codes that the folder has already are kept, and only tuned."""
+    if not (folder / CODES).exists():
+        require_space(folder, vectors.num_bytes // 10)  # The codes twice, while a save replaces the last.
+        log.info("Training the lists and codes for %d vectors", vectors.num_rows)
+        write_codes(folder, vectors)
+    return tune(folder, vectors, texts, probes)
+
+
 def bytes_in_memory(folder: Path) -> int:
-    """All that a search scans or looks up: codes, ids, centroids, the rotation, and the passages' offsets."""
+    """All that a search scans or looks up: codes, ids, centroids, the transform, and the passages' offsets."""
     return sum((folder / name).stat().st_size for name in (CODES, OFFSETS))
 
 
 def _queries(folder: Path, questions: Path | None) -> list[str]:
-    rng = random.Random(0)
     if questions:
         texts = [encodable(question.text) for question in read_questions(questions)]
-        return rng.sample(texts, min(_QUERIES, len(texts)))
+        return random.Random(0).sample(texts, min(_QUERIES, len(texts)))
+    return [" ".join(words[:_QUERY_WORDS]) for words in _passage_words(folder, seed=0)]
+
+
+def _tuning_queries(folder: Path) -> list[str]:
+    """A passage's last words seldom name its subject, and are about as hard to search for as real questions."""
+    return [" ".join(words[-_TUNING_WORDS:]) for words in _passage_words(folder, seed=1)]
+
+
+def _passage_words(folder: Path, seed: int) -> list[list[str]]:
     store = PassageStore(folder)
-    rows = rng.sample(range(len(store)), min(_QUERIES, len(store)))
-    return [" ".join(store[row].text.split()[:_QUERY_WORDS]) for row in rows]
+    return [store[row].text.split() for row in random.Random(seed).sample(range(len(store)), min(_QUERIES, len(store)))]

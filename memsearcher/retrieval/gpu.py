@@ -1,6 +1,7 @@
 """Exact search on GPUs with faiss-gpu: half precision, and an equal share of the rows on each card."""
 
 import itertools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,25 +10,41 @@ import faiss
 from memsearcher.errors import UserError
 from memsearcher.retrieval.vectors import FlatVectors
 
+log = logging.getLogger(__name__)
+
 _PIECE_ROWS = 1_000_000
 _SPARE_BYTES = 5 * 10**9  # FAISS's scratch space, a piece on its way in, and the encoder.
 
 
 def gpu_count() -> int:
-    """0 with faiss-cpu."""
-    return int(faiss.get_num_gpus())
+    """The cards that both FAISS and the encoder can use. They bring different CUDA versions, so they may disagree."""
+    import torch
+
+    if not (count := int(faiss.get_num_gpus())):
+        raise UserError(
+            "FAISS sees no GPU: there is none, or this is faiss-cpu. "
+            "On a GPU node, scripts/serving/retriever_serving.py installs faiss-gpu."
+        )
+    if not torch.cuda.is_available():
+        raise UserError(f"FAISS sees a GPU, but torch {torch.__version__} cannot use it. Run `memsearcher doctor`.")
+    return count
+
+
+def check_cards(vectors: FlatVectors, cards: Sequence[int]) -> None:
+    """Before FAISS is given them: it meets most CUDA errors by aborting the process."""
+    import torch
+
+    if max(cards) >= (count := gpu_count()):
+        raise UserError(f"GPU {max(cards)} was asked for, and the visible cards are 0 to {count - 1}. Name those.")
+    check_room(vectors, {card: torch.cuda.mem_get_info(card)[0] for card in cards})
 
 
 def load_on_gpus(vectors: FlatVectors, cards: Sequence[int]) -> Any:
-    if max(cards) >= gpu_count():
-        raise UserError(
-            f"GPU {max(cards)} was asked for, and FAISS sees {gpu_count()}. "
-            "Name other cards, or replace the package faiss-cpu with faiss-gpu."
-        )
-    import torch
-
-    check_room(vectors, {card: torch.cuda.mem_get_info(card)[0] for card in cards})
+    check_cards(vectors, cards)
     resources = {card: faiss.StandardGpuResources() for card in cards}
+
+    needed = _bytes_on_each(vectors, len(resources)) / 1e9
+    log.info("Loading the vectors onto GPUs %s. Other work there must leave %.1f GB on each.", list(resources), needed)
 
     def new_piece(card: int) -> Any:
         config = faiss.GpuIndexFlatConfig()
@@ -38,13 +55,17 @@ def load_on_gpus(vectors: FlatVectors, cards: Sequence[int]) -> Any:
 
 
 def check_room(vectors: FlatVectors, free_bytes: dict[int, int]) -> None:
-    needed = vectors.num_bytes // 2 // len(free_bytes) + _SPARE_BYTES
+    needed = _bytes_on_each(vectors, len(free_bytes))
     for card, free in free_bytes.items():
         if free < needed:
             raise UserError(
                 f"The index needs {needed / 1e9:.1f} GB on each of {len(free_bytes)} GPUs, and GPU {card} has "
                 f"{free / 1e9:.1f} GB free. Use more cards, or run `memsearcher index compress` and use none."
             )
+
+
+def _bytes_on_each(vectors: FlatVectors, num_cards: int) -> int:
+    return vectors.num_bytes // 2 // num_cards + _SPARE_BYTES
 
 
 def shard(vectors: FlatVectors, cards: Sequence[int], new_piece: Callable[[int], Any]) -> Any:

@@ -3,16 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-
-import faiss
 
 from memsearcher.agent.trajectory import Passage
 from memsearcher.errors import UserError
 from memsearcher.retrieval.bm25 import BM25Ranker
-from memsearcher.retrieval.checks import check_encoder, check_row_count, require_memory
+from memsearcher.retrieval.checks import check_encoder, check_row_count
 from memsearcher.retrieval.compact import CompactIndex
 from memsearcher.retrieval.encoder import Encoder, EncoderSettings
+from memsearcher.retrieval.exact import ExactIndex
 from memsearcher.retrieval.gpu import load_on_gpus
 from memsearcher.retrieval.manifest import CompactSettings, Manifest
 from memsearcher.retrieval.store import PASSAGES, PassageStore
@@ -70,17 +68,10 @@ class DenseRanker:
         if options.gpus:
             self._index = load_on_gpus(vectors, options.gpus)
         else:
-            self._index = CompactIndex(folder, vectors, compact) if compact else _mapped(vectors)
+            self._index = CompactIndex(folder, vectors, compact) if compact else ExactIndex(vectors)
         self._encoder = Encoder(encoder, options.precision, f"cuda:{options.gpus[0]}" if options.gpus else "cpu")
         check_encoder(vectors, store, folder / PASSAGES, self._encoder, num_rows=2)
 
     def rank(self, queries: Sequence[str], top_n: int) -> list[list[tuple[int, float]]]:
         scores, rows = self._index.search(self._encoder.queries(queries), top_n)
         return [list(zip(r, s, strict=True)) for r, s in zip(rows.tolist(), scores.tolist(), strict=True)]
-
-
-def _mapped(vectors: FlatVectors) -> Any:
-    """Exact search reads every vector for each batch, so they must fit in memory."""
-    way_out = f"Run `memsearcher index compress {vectors.path.parent}` and serve it without --exact, or use --gpus."
-    require_memory("Exact search", vectors.num_bytes, way_out)
-    return faiss.read_index(str(vectors.path), faiss.IO_FLAG_MMAP_IFC | faiss.IO_FLAG_READ_ONLY)

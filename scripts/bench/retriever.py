@@ -34,8 +34,8 @@ from memsearcher.datasets.selection import open_datasets
 from memsearcher.hub import model_folder
 from memsearcher.retrieval.build import build_index
 from memsearcher.retrieval.client import SearchClient
-from memsearcher.retrieval.compact import CompactIndex, choose_settings, recall, write_codes
-from memsearcher.retrieval.compress import bytes_in_memory
+from memsearcher.retrieval.compact import CompactIndex, recall
+from memsearcher.retrieval.compress import bytes_in_memory, compress_index, compress_vectors
 from memsearcher.retrieval.encoder import Encoder, EncoderSettings
 from memsearcher.retrieval.manifest import Manifest
 from memsearcher.retrieval.store import PassageStore, copy_passages
@@ -43,16 +43,16 @@ from memsearcher.retrieval.vectors import VECTORS, FlatVectors, Matrix, flat_hea
 
 SMALL, BASE = "intfloat/e5-small-v2", "intfloat/e5-base-v2"
 CLIENTS = BATCH = 64
-QUERIES, TIMED_BATCHES, ROUNDS, TOP_N = 1024, 4, 4, 5
+QUERIES, TIMED_ROUNDS, COLD_BATCHES, ROUNDS, TOP_N = 1024, 9, 4, 4, 5
 SERVE = [sys.executable, "-m", "memsearcher", "index", "serve", "--cache-mb", "0"]
 
 Figures = dict[str, float]
 
 
 def compress(folder: Path) -> CompactIndex:
+    """As `index compress` does it, but generated rows have no text to tune on. It sees none of our queries."""
     vectors = FlatVectors(folder / VECTORS)
-    settings = choose_settings(vectors.num_rows, vectors.dim)
-    write_codes(folder, vectors, settings)
+    settings = compress_vectors(folder, vectors, texts=None, probes=None)
     replace(Manifest.load(folder), compact=settings).save(folder)
     return CompactIndex(folder, vectors, settings)
 
@@ -65,13 +65,13 @@ def generate(folder: Path, num_rows: int) -> Matrix:
 
 
 def hardness(folder: Path, queries: Matrix, name: str) -> Figures:
-    """Recall with fewer lists, and with fewer candidates, than the rule gives. The lower, the harder."""
+    """Recall with fewer lists, and with fewer candidates, than the tuning gives. The lower, the harder."""
     vectors, settings = FlatVectors(folder / VECTORS), Manifest.load(folder).compact
-    lists, exact = int(re.search(r"IVF(\d+)", settings.factory)[1]), vectors.search(queries, TOP_N)
+    lists, exact = int(re.search(r"IVF(\d+)", settings.factory)[1]), vectors.search(queries, TOP_N)[1]
     starved = {f"1_in_{share}_lists": replace(settings, probes=lists // share) for share in (16, 4)}
-    starved["20_candidates"] = replace(settings, candidates=20)
+    starved["20_candidates"] = replace(settings, probes=lists, candidates=20)
     return {
-        f"{name}_recall_with_{label}": recall(CompactIndex(folder, vectors, own).search(queries, TOP_N), exact)
+        f"{name}_recall_with_{label}": recall(CompactIndex(folder, vectors, own).search(queries, TOP_N)[1], exact)
         for label, own in starved.items()
     }
 
@@ -86,21 +86,17 @@ def at_scale(folder: Path, num_rows: int) -> Figures:
     index = compress(folder)
     figures = {"compress_seconds": time.perf_counter() - started}
     figures["bytes_per_passage"] = bytes_in_memory(folder) / num_rows
-    vectors = FlatVectors(folder / VECTORS)
+    vectors, settings = FlatVectors(folder / VECTORS), Manifest.load(folder).compact
+    figures |= {"probes": settings.probes, "candidates": settings.candidates}
 
     # Each timing has queries that the compact index has not met, so none finds its rows mapped already.
-    batches = [queries[number * BATCH :][:BATCH] for number in range(TIMED_BATCHES)]
-    flat = faiss.read_index(str(folder / VECTORS))
-    figures["flat_ms"] = min(flat_ms(flat, batches, threshold) for threshold in (1, 2**30))
-    del flat
-    figures["compact_ms"] = median_ms(index, batches)
-    figures["speedup_vs_flat"] = figures["flat_ms"] / figures["compact_ms"]
+    batches = [queries[number * BATCH :][:BATCH] for number in range(TIMED_ROUNDS)]
+    figures |= beside_flat(faiss.read_index(str(folder / VECTORS)), index, batches)
     alone = [queries[-row - 1][None] for row in range(50)]
     figures["latency_warm_ms"] = median_ms(index, alone)
     figures["latency_cold_ms"] = median_ms(index, alone, evicted=folder / VECTORS)
-    figures["compact_cold_ms"] = median_ms(index, batches, evicted=folder / VECTORS)
-    exact = vectors.search(queries, TOP_N)
-    figures["recall_at_scale"] = recall(index.search(queries, TOP_N), exact)
+    figures["compact_cold_ms"] = median_ms(index, batches[:COLD_BATCHES], evicted=folder / VECTORS)
+    figures["recall_at_scale"] = recall(index.search(queries, TOP_N)[1], vectors.search(queries, TOP_N)[1])
 
     for file in folder.iterdir():
         evict(file)
@@ -114,11 +110,22 @@ def at_scale(folder: Path, num_rows: int) -> Figures:
     return figures
 
 
-def flat_ms(flat: Any, batches: list[Matrix], threshold: int) -> float:
-    """FAISS chooses between BLAS and its own loop by a threshold. The baseline gets the faster."""
+def beside_flat(flat: Any, index: CompactIndex, batches: list[Matrix]) -> Figures:
+    """A round is one batch. They take turns, so that a slow minute of the machine meets both."""
+    rounds: dict[str, list[float]] = {"flat_ms": [], "compact_ms": [], "speedup_vs_flat": []}
+    for batch in batches:
+        # FAISS chooses between BLAS and its own loop by a threshold. The baseline gets the faster, in every round.
+        slow, fast = min(flat_ms(flat, batch, threshold) for threshold in (1, 2**30)), median_ms(index, [batch])
+        for own, value in zip(rounds.values(), (slow, fast, slow / fast), strict=True):
+            own.append(value)
+    summaries = {"": median, "_min": min, "_max": max}
+    return {name + suffix: summary(own) for name, own in rounds.items() for suffix, summary in summaries.items()}
+
+
+def flat_ms(flat: Any, batch: Matrix, threshold: int) -> float:
     usual, faiss.cvar.distance_compute_blas_threshold = faiss.cvar.distance_compute_blas_threshold, threshold
     try:
-        return median_ms(flat, batches)
+        return median_ms(flat, [batch])
     finally:
         faiss.cvar.distance_compute_blas_threshold = usual
 
@@ -218,7 +225,9 @@ def main() -> None:
         build_index(data / "corpus.jsonl", real, SMALL, data / "e5_Flat.index")
         queries, vectors = Encoder(EncoderSettings(SMALL)).queries(questions), FlatVectors(real / VECTORS)
         figures: Figures = {"real_rows": vectors.num_rows, "real_questions": len(questions)}
-        figures["recall_at_5"] = recall(compress(real).search(queries, TOP_N), vectors.search(queries, TOP_N))
+        figures["real_probes"] = compress_index(real)["probes"]
+        found = CompactIndex(real, vectors, Manifest.load(real).compact).search(queries, TOP_N)[1]
+        figures["recall_at_5"] = recall(found, vectors.search(queries, TOP_N)[1])
         twin_queries = generate(twin, vectors.num_rows)
         compress(twin)
         figures |= hardness(real, queries, "real") | hardness(twin, twin_queries, "generated")

@@ -1,0 +1,135 @@
+"""Making `compact.faiss`: an IVF index of 4-bit product codes, laid out for FAISS's SIMD fast scan.
+
+k-means puts each vector in a list. Its code holds its residual from that list's centroid, in 4 bits for each 3
+dimensions. An error matters most along the directions in which queries are large, so vectors are stretched along those
+before they are coded, and queries are shrunk along them, which keeps every inner product. The file is a plain FAISS
+index that does the shrinking.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import faiss
+import numpy as np
+from faiss.contrib.inspect_tools import get_LinearTransform_matrix, make_LinearTransform_matrix
+from faiss.contrib.ivf_tools import add_preassigned
+from numpy.typing import NDArray
+
+from memsearcher.errors import UserError
+from memsearcher.files import replacing
+from memsearcher.progress import Progress
+from memsearcher.retrieval.vectors import CHUNK_ROWS, FlatVectors, Matrix
+
+CODES = "compact.faiss"
+
+_UNFINISHED = ".compact.unfinished"
+_SAVE_SECONDS = 300.0
+_TRAINING_ROWS_PER_LIST = 39  # The fewest that FAISS's k-means asks for.
+_PART_DIMS, _PART_BITS = 3, 4
+_STRETCH = 0.35  # The power of a direction's mean square. 0.5 would suit queries unrelated to their results.
+
+
+def code_shape(num_rows: int, dim: int) -> tuple[int, int]:
+    """The lists, and the parts of a code. One rule for every size."""
+    lists = max(min(round(3 * math.sqrt(num_rows)), num_rows // _TRAINING_ROWS_PER_LIST), 1)
+    return lists, 2 * math.ceil(dim / (2 * _PART_DIMS))
+
+
+def write_codes(folder: Path, vectors: FlatVectors) -> None:
+    """Saves its work every few minutes, and goes on from there. `CODES` appears only once it is whole."""
+    unfinished = folder / _UNFINISHED
+    if not unfinished.exists():
+        _save(_trained(vectors), unfinished)
+    _fill(unfinished, vectors)
+    filled = read_codes(unfinished, faiss.IO_FLAG_MMAP | faiss.IO_FLAG_READ_ONLY)  # Or memory would hold it twice.
+    if isinstance(lists := lists_of(filled), faiss.IndexIVFPQ):
+        _save(faiss.IndexPreTransform(filled.chain.at(0), faiss.IndexIVFPQFastScan(lists)), folder / CODES)
+        unfinished.unlink()
+    else:
+        unfinished.replace(folder / CODES)
+
+
+def read_codes(path: Path, flags: int = 0) -> Any:
+    try:
+        return faiss.read_index(str(path), flags)
+    except RuntimeError as error:
+        raise UserError(f"{path} is missing or damaged. Delete it, and run `memsearcher index compress`.") from error
+
+
+def lists_of(codes: Any) -> Any:
+    """The IVF index behind the transform."""
+    return faiss.downcast_index(codes.index)
+
+
+def _trained(vectors: FlatVectors) -> Any:
+    if vectors.num_rows < 2**_PART_BITS:
+        raise UserError(f"{vectors.num_rows} passages are too few to compress. Serve the index as it is.")
+    num_lists, parts = code_shape(vectors.num_rows, vectors.dim)
+    count = min(_TRAINING_ROWS_PER_LIST * num_lists + 2**_PART_BITS, vectors.num_rows)
+    rows = np.random.default_rng(0).choice(vectors.num_rows, count, replace=False).tolist()
+    vectors.prefetch(rows)
+    sample = vectors.take(rows)
+    clusters: Any = faiss.Kmeans(vectors.dim, num_lists, niter=10, min_points_per_centroid=1)  # 1: no warning.
+    clusters.train(sample)
+    sample = sample[:CHUNK_ROWS]
+    residuals = sample - clusters.centroids[clusters.assign(sample)[1]]
+    stretch = _stretch(sample, residuals, parts)
+
+    centroids = faiss.IndexFlatIP(dim := parts * _PART_DIMS)
+    centroids.add(clusters.centroids @ stretch)
+    lists: Any = faiss.IndexIVFPQ(centroids, dim, num_lists, parts, _PART_BITS, faiss.METRIC_INNER_PRODUCT)
+    lists.pq.cp.min_points_per_centroid = 1
+    lists.pq.train(residuals @ stretch)
+    lists.is_trained = True
+    return faiss.IndexPreTransform(make_LinearTransform_matrix(np.linalg.pinv(stretch)), lists)
+
+
+def _stretch(sample: Matrix, residuals: Matrix, parts: int) -> Matrix:
+    """[dimensions, parts * 3]. The corpus's own vectors stand for the queries."""
+    squares, directions = np.linalg.eigh(sample.T @ sample / len(sample))
+    weights = np.maximum(squares, squares.mean() / 30) ** _STRETCH  # Queries may go where no passage does.
+    stretched = residuals @ (directions * weights)
+    variances, axes = np.linalg.eigh(stretched.T @ stretched)
+    padding = (0, parts * _PART_DIMS - len(variances))
+    order = _balanced(np.pad(variances, padding), parts)
+    return np.pad((directions * weights) @ axes, ((0, 0), padding))[:, order].astype(np.float32)
+
+
+def _balanced(variances: Matrix, parts: int) -> NDArray[np.int64]:
+    """An order of the axes that gives the parts like products of variances, as they have like numbers of bits."""
+    logs, totals = np.log(np.maximum(variances, 1e-12)), np.zeros(parts)
+    order = np.empty((parts, _PART_DIMS), np.int64)
+    for place, axes in enumerate(np.argsort(-variances).reshape(_PART_DIMS, parts)):
+        order[np.argsort(totals), place] = axes
+        totals += logs[order[:, place]]
+    return order.ravel()
+
+
+def _fill(unfinished: Path, vectors: FlatVectors) -> None:
+    index, saved = read_codes(unfinished), time.monotonic()
+    # A compression that began with a random rotation and no residuals ends that way.
+    add = _adder(index) if lists_of(index).by_residual else index.add
+    progress = Progress("Compressing", vectors.num_rows, done=index.ntotal)
+    for start, chunk in vectors.chunks(index.ntotal):
+        add(chunk)
+        index.ntotal = start + len(chunk)
+        progress.advance(len(chunk))
+        if time.monotonic() - saved >= _SAVE_SECONDS or index.ntotal == vectors.num_rows:
+            _save(index, unfinished)
+            saved = time.monotonic()
+
+
+def _adder(index: Any) -> Callable[[Matrix], None]:
+    """A vector's list is chosen before the stretch, which would part it from its neighbours."""
+    shrink = get_LinearTransform_matrix(faiss.downcast_VectorTransform(index.chain.at(0)))[0]
+    lists, stretch = lists_of(index), np.linalg.pinv(shrink)
+    centroids = lists.quantizer.reconstruct_n(0, lists.nlist) @ shrink
+    return lambda chunk: add_preassigned(lists, chunk @ stretch, faiss.knn(chunk, centroids, 1)[1].ravel())
+
+
+def _save(index: Any, path: Path) -> None:
+    with replacing(path) as partial, partial.open("wb") as file:
+        faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))  # type: ignore[attr-defined]
