@@ -51,7 +51,8 @@ else
     has_gpu || refuse "SGLang needs an NVIDIA GPU, and none was found. $no_server"
     require_driver
     glibc="$(getconf GNU_LIBC_VERSION)"
-    ((${glibc##*.} >= 34)) || refuse "SGLang's wheels need glibc 2.34, and this system has $glibc. Use a container. $no_server"
+    ((${glibc##*.} >= 34)) ||
+        refuse "SGLang's wheels need glibc 2.34, and this system has $glibc. Use a container. $no_server"
     "$any_python" -c 'import sys; sys.exit(sys.version_info >= (3, 13))' ||
         refuse "SGLang has wheels for Python 3.11 and 3.12 only. Put python3.11 or python3.12 on PATH. $no_server"
     # It compiles kernels at its first forward pass, and looks for the compilers in these places.

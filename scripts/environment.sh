@@ -124,6 +124,6 @@ require_driver() {
         [[ "$(nvidia-smi)" =~ CUDA\ Version:\ *(1[3-9]) ]] ||
             refuse "The NVIDIA driver is $driver, and the pinned CUDA 13.0 packages need 580 or later. Upgrade it." \
                 "On a data-centre card, NVIDIA's cuda-compat-13-0 on LD_LIBRARY_PATH will do instead." \
-                "Or activate an environment with builds for your driver: docs/reproducing.md#environments says what it needs."
+                "Or activate an environment with builds for your driver: see docs/reproducing.md#environments."
     fi
 }
