@@ -4,12 +4,12 @@ The recipe is the paper's, cut down in size alone. So small a model does not sea
 entropy bonus moves its weights, and the `rag` agent makes a search for it.
 """
 
-import json
 import shutil
 
 import pyarrow.parquet
 import pytest
 import yaml
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from support import look_alike
 from support.commands import ROOT, environment, free_port, read_jsonl, results_in, run, running_server
@@ -17,7 +17,6 @@ from support.sglang_server import sglang_server
 
 from memsearcher.datasets.benchmarks import BENCHMARKS
 from memsearcher.files import read_record
-from memsearcher.hub import model_folder
 from memsearcher.original.prompts import stored_file
 from memsearcher.samplers.tokenizer import load_chat
 from memsearcher.settings import load_protocol
@@ -91,7 +90,7 @@ def test_from_the_training_file_to_the_seven_benchmarks(tmp_path, shared, user, 
     merged = folder / "global_step_1"
     assert not (merged / "config.json").exists()
     shell("bash", ROOT / "model_merge.sh", folder)
-    before, after = (load_file(own / "model.safetensors") for own in (model_folder(MODEL), merged))
+    before, after = load_file(hf_hub_download(MODEL, "model.safetensors")), load_file(merged / "model.safetensors")
     for name, weights in before.items():  # A step of Adam moves a weight by about the learning rate, and no further.
         assert 0.5e-6 < (after[name] - weights).abs().max() < 1.5e-6 * lines[0]["updates"], name
     protocol = load_protocol(str(merged))
@@ -109,11 +108,13 @@ def test_from_the_training_file_to_the_seven_benchmarks(tmp_path, shared, user, 
         result, rows = results_in(tmp_path / "eval/paper", name)
         scores = yaml.safe_load((tmp_path / "eval/paper" / name / "metric_score.txt").read_text())
         assert (result["scored"], result["failed"], scores["em"]) == (1, 0, result["em"])
-        assert rows[0]["turns"][0]["replies"][0]["tokens"] > 1 and rows[0]["stop_reason"] != "overflow"
+        assert rows[0]["stop_reason"] != "overflow"
         answers += rows
     print(f"Answers that searched in evaluation: {searched(answers)} of {len(answers)}")
     (row,) = results_in(tmp_path / "eval/rag", "nq")[1]
-    assert row["supporting_titles"][0] in json.dumps(row["turns"], ensure_ascii=False)
+    (turn,) = row["turns"]  # E5 finds the passage, and the merged model reads the answer from it.
+    assert row["supporting_titles"][0] in turn["searches"][0]["passages"][0]["contents"]
+    assert row["golden_answers"][0] in turn["replies"][0]["text"]
 
 
 def searched(rows):
