@@ -45,7 +45,9 @@ class Chat:
             after_reply = self.encode(self._results_start)[0]
             self.end_id = end_id = after_reply if after_reply in added.values() else tokenizer.eos_token_id
             self.cut_id = added.get(_START) if protocol.is_original_training else None
-            self.stop_ids = frozenset({end_id, tokenizer.eos_token_id, self.cut_id, *stop_ids} - {None})
+            self.stop_ids = frozenset(
+                own for own in (end_id, tokenizer.eos_token_id, self.cut_id, *stop_ids) if own is not None
+            )
             self.stop_text, self._automatic_start = self.decode([end_id]), self.decode(tokenizer.encode("")[:1])
 
         self.fixed_tokens = len(self.encode(self.prompt("", "")))

@@ -54,7 +54,7 @@ class Reply:
     ended: bool  # False if a token limit cut it, or under the authors' training rules if it began another message.
     prompt_tokens: int = 0
     tokens: int = 0
-    other_stop: bool = False  # It stopped at another token than the end of a turn, such as <|endoftext|>.
+    other_stop: bool = field(default=False, kw_only=True)  # Not at the end of a turn, but at <|endoftext|>, say.
 
     @property
     def context_tokens(self) -> int:

@@ -156,11 +156,11 @@ def _add_index(subcommands: Any) -> None:
     add("--link", action="store_true", help="link to the corpus and the vectors instead of copying them")
     add("--workers", type=_whole(1), help="encode on this many Ray workers")
 
-    summary = "add compact codes to an E5 index, to search it from little memory"
+    summary = "add compact codes to an E5 index and tune their search, to serve it from little memory"
     add = _command(actions, "compress", summary, index_commands.compress).add_argument
     add("folder", type=Path, metavar="DIR")
     add("--questions", type=Path, help="measure the recall on these; default: the first words of some passages")
-    add("--probes", type=_whole(1), help="lists scanned for each query; default: 384")
+    add("--probes", type=_whole(1), help="lists scanned for each query (nprobe); default: tuned for a recall of 0.98")
     add("--json", action="store_true", help="print one JSON object")
 
     add = _command(actions, "serve", "serve an index folder over HTTP", index_commands.serve).add_argument

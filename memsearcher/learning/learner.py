@@ -1,7 +1,7 @@
 """One rank of the learner. Every rank is given the whole batch and takes its own part, so all calls are collective."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from memsearcher.errors import UserError
 from memsearcher.learning import lora
 from memsearcher.learning.loss import grpo_terms
+from memsearcher.learning.memory_profile import profile_memory
 from memsearcher.learning.model import as_published, layers_of, load_model, shard, stored_weights
 from memsearcher.learning.packing import (
     Pack,
@@ -25,7 +26,7 @@ from memsearcher.learning.packing import (
     split_fixed,
     split_updates,
 )
-from memsearcher.learning.recomputation import Recomputation, fewest_recomputed, spare_bytes
+from memsearcher.learning.recomputation import Recomputation
 from memsearcher.learning.scorers import PackedScorer, Scorer, fixed_logprobs, packing_fault, token_logprobs
 from memsearcher.learning.settings import Denominator, Device, LearnerSettings, LossSettings, Precision
 
@@ -115,47 +116,14 @@ class Learner:
         return as_published(self.policy.causal, lora.plain_weights(stored, self.settings.lora_scaling, dtype))
 
     def rehearse(self, context_tokens: int) -> str:
-        """Run the largest pack that can come, and change no weight. Too little memory then shows now, not in a day.
-
-        With `activation_checkpointing: auto`, this also settles how many layers are recomputed. Gives that in words.
-        """
+        """Run the largest pack that can come, and change no weight. This settles `activation_checkpointing: auto`."""
         largest = largest_pack(self._pack_tokens, context_tokens, self.device)
-        on_gpu, recomputation = self.device.type == "cuda", self.recomputation
-
-        def run() -> None:
-            token_logprobs(self.policy, largest, 1.0)[0].sum().backward()
-
-        def plan() -> str:
-            layers = f"{recomputation.count} of {recomputation.num_layers} layers"
-            return f"up to {len(largest.tree.token_ids)} tokens a pass, with {layers} recomputed"
-
-        try:
-            if self.settings.activation_checkpointing == "auto":
-                recomputation.count = recomputation.num_layers
-                with recomputation.measuring() as sizes:
-                    run()
-                recomputation.count = self._fewest_recomputed(sizes, run)
-            else:
-                run()
-            if on_gpu:  # This pass meets the earlier ones' gradients, as all but a step's first do.
-                run()
-        except torch.OutOfMemoryError:
-            raise UserError(
-                f"Memory is too small for {plan()}. Lower learner.micro_batch_tokens or the protocol's budgets, "
-                "recompute more layers, add ranks, or set learner.lora_rank. `memsearcher doctor` estimates each."
-            ) from None
+        plan = profile_memory(
+            self.policy, self.recomputation, largest, self.settings.activation_checkpointing == "auto"
+        )
         self.optimizer.zero_grad()
         self._free_memory()
-        return plan()
-
-    def _fewest_recomputed(self, sizes: list[int], run: Callable[[], None]) -> int:
-        """For the rank with the least memory, since all wait for it anyway."""
-        if self.device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-            run()
-        counts = [0] * dist.get_world_size()
-        dist.all_gather_object(counts, fewest_recomputed(sizes, spare_bytes(self.device, len(counts))))
-        return max(counts)
+        return plan
 
     def _old_logprobs(self, packs: list[Pack], temperature: float) -> list[Tensor]:
         """For each pack, of the tokens that have an advantage. The others' ratio is multiplied by 0."""

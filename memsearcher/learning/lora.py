@@ -38,7 +38,7 @@ def adapted_layers(model: Any) -> dict[str, torch.nn.Linear]:
     return {name: own for name, own in linear if own.weight.requires_grad and own is not head}
 
 
-def _forward(layer: Any, states: Tensor) -> Tensor:
+def _forward(layer: Any, states: Tensor) -> Any:
     """The sum is rounded once. peft rounds the base's output first, and in bfloat16 a small update then vanishes."""
     rows, base = states.reshape(-1, states.shape[-1]), layer.base_layer
     update = layer.lora_B[_NAME](layer.lora_A[_NAME](rows))

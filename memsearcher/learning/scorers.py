@@ -121,8 +121,9 @@ def _in_float32(causal: Any, device: torch.device) -> Any:
             kept[parameter], parameter.data = parameter.data, parameter.data.to(device).float()
 
     def restore(*_: Any) -> None:
-        while kept:
-            parameter, parameter.data = kept.popitem()
+        for parameter, stored in kept.items():
+            parameter.data = stored
+        kept.clear()
 
     layers = layers_of(causal)
     for layer in layers:

@@ -1,18 +1,16 @@
 """Refusing parts of an index that do not belong together, and work that cannot fit in memory."""
 
-import os
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from memsearcher.errors import UserError
+from memsearcher.memory import memory_bytes
 from memsearcher.retrieval.encoder import Encoder
 from memsearcher.retrieval.store import PassageStore
 from memsearcher.retrieval.vectors import FlatVectors
 
 _TOLERANCE = 0.03  # Half precision changes a cosine's third decimal; unrelated E5 passages score about 0.7 to 0.8.
-_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def check_row_count(vectors: FlatVectors, store: PassageStore, corpus: Path) -> None:
@@ -40,12 +38,3 @@ def check_encoder(vectors: FlatVectors, store: PassageStore, corpus: Path, encod
 def require_memory(job: str, needed: int, way_out: str) -> None:
     if needed > (memory := memory_bytes()):
         raise UserError(f"{job} needs {needed / 1e9:.1f} GB of memory, and there are {memory / 1e9:.1f} GB. {way_out}")
-
-
-def memory_bytes() -> int:
-    """The machine's, or its container's."""
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for file in _MEMORY_LIMITS:
-        with suppress(OSError, ValueError):  # "max" stands for no limit.
-            sizes.append(int(Path(file).read_text()))
-    return min(sizes)

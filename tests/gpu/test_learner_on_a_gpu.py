@@ -63,6 +63,11 @@ def test_random_trees_give_the_plain_gradient_of_a_cpu(tmp_path, family, precisi
         assert relative_error(found, plain_gradient(model, model, groups)) < tolerance
 
 
+def test_a_rank_with_nothing_to_learn_has_a_gradient_of_0(tiny_model):
+    report = new_learner(tiny_model).update([[Sample(Context([5, 6], [False, False]), 1.0)]], LOSS, 1.0)
+    assert (report["grad_norm"], report["skipped_updates"]) == (0, 0)
+
+
 def test_rounding_does_not_send_a_model_to_the_plain_path(tmp_path):
     assert new_learner(write_sensitive_model(tmp_path)).packing_fault is None
 
