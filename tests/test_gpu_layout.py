@@ -73,3 +73,12 @@ def test_weights_move_in_the_order_that_vllm_requires():
     assert calls(SharedGPUSync) == [engines("sleep", level=2), call.update(), wake_weights, send, wake_cache, forget]
     pause, resume = engines("pause_generation", mode="wait"), engines("resume_generation")
     assert calls(SeparateGPUSync) == [call.update(), pause, send, resume, forget]
+
+
+@pytest.mark.parametrize(("cuda", "engine"), [(None, "vllm"), ("13.0", "transformers")])
+def test_a_run_on_the_cpu_does_not_take_a_vllm_that_is_built_for_gpus(monkeypatch, cuda, engine):
+    monkeypatch.setattr("torch.version.cuda", cuda)
+    assert choose_hardware(load_config(["device=cpu"]), [8]).engine == engine
+    if cuda:
+        with pytest.raises(UserError, match="built for GPUs"):
+            choose_hardware(load_config(["device=cpu", "sampler.engine=vllm"]), [8])

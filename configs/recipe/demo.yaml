@@ -1,5 +1,5 @@
 # @package _global_
-# A tiny model learns what to remember, in minutes on a CPU, with nothing to download.
+# A tiny model learns which passage to note, in minutes on a CPU, with nothing to download.
 defaults:
   - override /protocol: demo
   - _self_

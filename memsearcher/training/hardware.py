@@ -3,6 +3,8 @@
 import logging
 from dataclasses import dataclass, replace
 
+import torch
+
 from memsearcher.cluster import share_of_cores
 from memsearcher.errors import UserError
 from memsearcher.learning.settings import Device, Precision
@@ -43,6 +45,10 @@ def choose_hardware(config: Config, gpus_by_node: list[int], planned: bool = Fal
             f"vLLM is not installed, and a run on GPUs samples with it. {GET_GPU_PACKAGES} "
             "To sample far more slowly without it, set sampler.engine=transformers."
         )
+    if (device, engine) == ("cpu", "vllm") and torch.version.cuda:
+        if sampler.engine == "vllm":
+            raise UserError("This vLLM is built for GPUs, and the run is on the CPU. Set sampler.engine=transformers.")
+        engine = "transformers"
     if sampler.tensor_parallel > 1 and (device, engine) != ("cuda", "vllm"):
         raise UserError("Tensor parallelism needs GPUs and vLLM. Set sampler.tensor_parallel=1.")
     if device == "cuda":

@@ -132,7 +132,7 @@ def main() -> None:
             ours = results[f"ours_per_second_{width}"] = run_ours(url, count, *options)[0]
             blocking = results[f"blocking_per_second_{width}"] = run_blocking(url, count, width)
             results[f"speedup_both_at_{width}"] = ours / blocking
-    results["speedup"] = results[f"ours_per_second_{CONCURRENCY}"] / results[f"blocking_per_second_{THREADS}"]
+    results["speedup"] = results[f"speedup_both_at_{CONCURRENCY}"]
     print(json.dumps(results) if arguments.json else "\n".join(f"{key}: {own:.2f}" for key, own in results.items()))
 
 
