@@ -51,12 +51,12 @@ sampler:
 
 rollout:
   questions: 256      # In each step.
-  group_size: 5       # Attempts at each question.
+  group_size: 5       # Trajectories for each question.
   sampling: {temperature: 1.0, top_p: 1.0, top_k: 0}   # top_k 0 is off.
   save_every: 1       # Steps between files in save_path/rollout; 0 saves none.
   refill_rounds: 0    # Replace a step's tied groups with groups for other questions, up to this many times.
   overlap: false      # Sample the next step while this one is learnt, with weights one step old.
-  search_on_last_turn: true   # With false, a call on the last turn ends the attempt: no search, and no memory.
+  search_on_last_turn: true   # With false, a call on the last turn ends the trajectory: no search, and no memory.
 
 reward: monotone          # Or paper. docs/method.md has both rules.
 advantage_contexts: all   # Or last: an ablation in which earlier contexts get an advantage of 0.

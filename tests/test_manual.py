@@ -31,6 +31,8 @@ def test_every_command_s_flags_and_settings_exist():
     found = [re.search(r"(?:^|\s)(memsearcher |bash train\.sh)(.*)", line) for line in lines]
     assert sum(map(bool, found)) > 15
     for match in filter(None, found):
-        words = ["train"] * ("train.sh" in match[1] and match[2].split()[:1] != ["doctor"]) + shlex.split(match[2], comments=True)
+        words = ["train"] * ("train.sh" in match[1] and match[2].split()[:1] != ["doctor"]) + shlex.split(
+            match[2], comments=True
+        )
         if overrides := getattr(build_parser().parse_args(words), "overrides", None):
             load_config(overrides)

@@ -33,9 +33,9 @@ memory_instruction: >-
   These passages will be gone next turn. Write your new memory between <memory> and </memory>. It replaces the old one,
   so keep every fact, old or new, that helps with the question, and leave out the rest.
 
-# If the reply holds no memory block: stop the attempt, keep the old memory, or clear it.
+# If the reply holds no memory block: stop the trajectory, keep the old memory, or clear it.
 missing_memory: keep
-# If a reply reaches max_reply_tokens: stop (an action ends the attempt, a memory is missing), or read what there is.
+# If a reply reaches max_reply_tokens: stop (an action ends the trajectory, a memory is missing), or read what there is.
 cut_reply: stop
 
 # A call beyond these limits gets a short error in place of passages.
@@ -52,4 +52,4 @@ max_passage_tokens: 400
 max_memory_tokens: 1024
 
 max_reply_tokens: 512       # Of each generation.
-max_response_tokens: 6024   # Of all that follows a turn's prompt. Beyond it, the attempt ends as an overflow.
+max_response_tokens: 6024   # Of all that follows a turn's prompt. Beyond it, the trajectory ends as an overflow.

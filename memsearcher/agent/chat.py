@@ -11,23 +11,21 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from memsearcher.agent.protocol import Protocol, fill
+from memsearcher.agent.protocol import fill
+from memsearcher.agent.rules import BREAK, Rules
 from memsearcher.agent.trajectory import Passage, Search
-from memsearcher.errors import UserError
-from memsearcher.text import encodable
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.text import encodable
 
-_BREAK, _SLOT = "\ufdd0", "\ufdd1"  # Unicode keeps these noncharacters for a program's internal use.
-_ZERO_WIDTH_SPACE = "\u200b"
-_START, _END = "<|im_start|>", "<|im_end|>"
+_SLOT = "\ufdd1"  # Unicode reserves it for internal use.
 _SEAM_TOKENS = 16  # Texts can take a few more tokens when joined than they do apart.
 
 
 class Chat:
-    def __init__(
-        self, tokenizer: Any, protocol: Protocol, stop_ids: Iterable[int] = (), window: int | None = None
-    ) -> None:
+    def __init__(self, tokenizer: Any, rules: Rules, stop_ids: Iterable[int] = (), window: int | None = None) -> None:
         """`tokenizer` is a Hugging Face one, or None. `stop_ids` are the model's own, and `window` its positions."""
-        self.protocol, self.window = protocol, window or sys.maxsize
+        self.protocol = protocol = rules.protocol
+        self.rules, self.window = rules, window or sys.maxsize
         self._tokenizer = tokenizer
         self._prompt_start, self._prompt_end = self._frame(["user"])
         *_, self._results_start, self._results_end = self._frame(["user", "assistant", "user"])
@@ -35,16 +33,16 @@ class Chat:
         self.end_id: int | None = None
         self.cut_id: int | None = None  # A stop that leaves its reply unfinished.
         self.stop_ids: frozenset[int] = frozenset()
-        self.stop_text = "" if protocol.is_original else _END
-        self._added_start = self._special_start = _start_of([] if protocol.is_original else ["<|"])
-        self._automatic_start = ""  # What a server's tokenizer puts before any text.
+        self.stop_text = rules.stop_text
+        self._added_start = self._special_start = _start_of(rules.control_starts)
+        self._automatic_start: str | None = None  # What a server's tokenizer puts before any text.
         if tokenizer is not None:
             added = tokenizer.get_added_vocab()
             self._added_start = _start_of(added)  # Qwen's <tool_response> and the like are added, but not special.
             self._special_start = _start_of(str(t) for t in tokenizer.added_tokens_decoder.values() if t.special)
             after_reply = self.encode(self._results_start)[0]
             self.end_id = end_id = after_reply if after_reply in added.values() else tokenizer.eos_token_id
-            self.cut_id = added.get(_START) if protocol.is_original_training else None
+            self.cut_id = added.get(rules.cut_token)
             self.stop_ids = frozenset(
                 own for own in (end_id, tokenizer.eos_token_id, self.cut_id, *stop_ids) if own is not None
             )
@@ -67,7 +65,7 @@ class Chat:
             fill(
                 template,
                 call=self._as_text(search.call),
-                results=self._as_text(self._show(search)),
+                results=self._as_text(self.rules.show(search, self._list(search.passages))),
                 memory_instruction=instruction,
             )
             for search in searches
@@ -78,18 +76,15 @@ class Chat:
     def encode(self, text: str) -> list[int]:
         if self._tokenizer is None:
             return []
-        parts = (self._tokenizer.encode(part, add_special_tokens=False, verbose=False) for part in text.split(_BREAK))
+        parts = (self._tokenizer.encode(part, add_special_tokens=False, verbose=False) for part in text.split(BREAK))
         return [token for part in parts for token in part]
 
     def for_server(self, text: str) -> str:
-        """A prompt for a server that encodes it, where only an invisible character can keep a spelling apart."""
-        if self.protocol.is_original:
-            return text if self._tokenizer is None else text.replace(_BREAK, "")
-        return text.removeprefix(self._automatic_start).replace(_BREAK, _ZERO_WIDTH_SPACE)
+        return self.rules.for_server(text, self._automatic_start)
 
     def encode_reply(self, text: str) -> list[int]:
         """A reply given as text. It may use tags that are tokens, but text that it quotes cannot end the turn."""
-        return self.encode(self._special_start.sub(rf"\g<0>{_BREAK}", encodable(text)))
+        return self.encode(self._special_start.sub(rf"\g<0>{BREAK}", encodable(text)))
 
     def count(self, text: str) -> int:
         return len(self.encode(self._as_text(text)))
@@ -104,16 +99,11 @@ class Chat:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def _as_text(self, text: str) -> str:
-        return self._added_start.sub(rf"\g<0>{_BREAK}", encodable(text))
+        return self._added_start.sub(rf"\g<0>{BREAK}", encodable(text))
 
     def _prefilled(self, header: str) -> str:
         """Some templates open the thought themselves."""
         return header if header.rstrip().endswith(self.protocol.prefill) else header + self.protocol.prefill
-
-    def _show(self, search: Search) -> str:
-        if self.protocol.is_original:
-            return search.error or self._list(search.passages).strip()
-        return f"Error: {search.error}." if search.error else self._list(search.passages)
 
     def _list(self, passages: Sequence[Passage]) -> str:
         return self.protocol.passage_separator.join(
@@ -124,10 +114,7 @@ class Chat:
         """What the template writes before, between and after messages of these roles."""
         messages = [{"role": "system", "content": self.protocol.system}] if self.protocol.system else []
         messages += [{"role": role, "content": _SLOT} for role in roles]
-        if self._tokenizer is None or self.protocol.is_original:
-            text = "".join(f"{_START}{m['role']}\n{m['content']}{_END}\n" for m in messages) + f"{_START}assistant\n"
-        else:
-            text = self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        text = self.rules.render(self._tokenizer, messages)
         if text.count(_SLOT) != len(roles):
             raise UserError("The model's chat template drops or repeats messages. Use a model with a plain one.")
         return text.split(_SLOT)

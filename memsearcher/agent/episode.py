@@ -1,16 +1,16 @@
-"""An attempt in progress: the verbs that the agent loop and the baselines are written in."""
+"""A trajectory in progress: the verbs that every strategy is written in."""
 
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from memsearcher.agent.chat import Chat
+from memsearcher.agent.events import Event, as_event
 from memsearcher.agent.interfaces import Completion, ContextOverflow, Request, Sampler, Sampling, Searcher
-from memsearcher.agent.parsing import BadCall, parse_answer, parse_call, parse_original_call
+from memsearcher.agent.parsing import BadCall
 from memsearcher.agent.trajectory import Context, Passage, Reply, Search, StopReason, Trajectory, Turn
 
-Happening = Reply | Search | str  # Text is a new memory.
-Observer = Callable[[int, Happening], None]  # Told of each as it happens, with its turn's number.
+Observer = Callable[[Event], None]
 
 
 class Episode:
@@ -23,7 +23,7 @@ class Episode:
         sampling: Sampling,
         seed: str,
         search_on_last_turn: bool,
-        observer: Observer,
+        observer: Observer | None,
     ) -> None:
         self.protocol, self.question, self.search_on_last_turn = chat.protocol, question, search_on_last_turn
         self._chat, self._sampler, self._searcher = chat, sampler, searcher
@@ -60,12 +60,11 @@ class Episode:
     async def call_tools(self, calls: list[str]) -> None:
         """A bad call is the policy's mistake and gets a short error. A failing retriever is ours, and raises."""
         protocol, searches = self.protocol, self._turns[-1].searches
-        parse = parse_original_call if protocol.is_original else parse_call
         for call in calls:
             try:
                 if len(searches) >= protocol.max_calls:
                     raise BadCall(f"too many calls in one turn (the limit is {protocol.max_calls})")
-                await self.search(*parse(call, protocol), call=call)
+                await self.search(*self._chat.rules.parse_call(call), call=call)
             except BadCall as mistake:
                 self._record(Search(None, [], str(mistake), call))
         self._searches = searches
@@ -80,15 +79,21 @@ class Episode:
         turn = self._turns[-1]
         turn.memory = self._fit("memory", text, self.protocol.max_memory_tokens)
         turn.memory_tokens = self._chat.count(turn.memory)
-        self._observer(len(self._turns), turn.memory)
+        self._tell(turn.memory)
         return turn.memory
 
-    def accepts(self, reply: Reply) -> bool:
-        return reply.ended or self.protocol.cut_reply == "read"
+    def calls_in(self, reply: Reply) -> list[str]:
+        return self._chat.rules.calls(reply.text) if self._accepts(reply) else []
+
+    def memory_in(self, reply: Reply) -> str | None:
+        return self._chat.rules.memory(reply.text) if self._accepts(reply) else None
+
+    def answer_in(self, reply: Reply) -> str | None:
+        return self._chat.rules.answer(reply.text) if self._accepts(reply) else None
 
     def answer(self, reply: Reply) -> Trajectory:
-        """End the attempt with the box in this reply, if it has one."""
-        if self.accepts(reply) and (answer := parse_answer(reply.text)) is not None:
+        """End the trajectory with the box in this reply, if it has one."""
+        if (answer := self.answer_in(reply)) is not None:
             return Trajectory(self._turns, StopReason.ANSWERED, answer)
         return self.stop(StopReason.NO_ANSWER if reply.ended else StopReason.REPLY_CUT)
 
@@ -117,14 +122,21 @@ class Episode:
             context.add_given(chat.encode_reply(sampled.text))  # Only to keep count: text is never trained on.
         self._text += sampled.text
         turn.replies.append(reply := replace(sampled, text=prefill + sampled.text))
-        self._observer(len(self._turns), reply)
+        self._tell(reply)
         if not reply.ended and reply.context_tokens >= (self._limit if prompt else chat.window):
             raise ContextOverflow
         return reply
 
+    def _accepts(self, reply: Reply) -> bool:
+        return reply.ended or self.protocol.cut_reply == "read"
+
     def _record(self, search: Search) -> None:
         self._turns[-1].searches.append(search)
-        self._observer(len(self._turns), search)
+        self._tell(search)
+
+    def _tell(self, part: Reply | Search | str) -> None:
+        if self._observer and (event := as_event(len(self._turns), part)):
+            self._observer(event)
 
     def _fit(self, kind: str, text: str, max_tokens: int) -> str:
         kept = self._chat.cut(text, max_tokens)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from memsearcher.agent.trajectory import Passage, Reply
-from memsearcher.errors import require
+from memsearcher.utils.errors import require
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Completion:
 
 
 class ContextOverflow(Exception):
-    """The context has no room for a reply. That ends the attempt with a wrong answer, and is no fault of a server."""
+    """The context has no room for a reply. That is a wrong answer, and no fault of a server."""
 
 
 class Sampler(Protocol):

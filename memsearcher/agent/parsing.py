@@ -47,28 +47,6 @@ def parse_call(call: str, protocol: Protocol) -> tuple[str, int]:
     return query, top_n
 
 
-def parse_original_call(call: str, protocol: Protocol) -> tuple[str, int]:
-    """As the authors' release reads a call, with the errors that its checkpoints met, its retriever's included."""
-    try:
-        arguments = json.loads(call)["arguments"]
-    except (ValueError, RecursionError, TypeError, KeyError):
-        raise BadCall("Parse tool call failed") from None
-    if not isinstance(arguments, dict):
-        raise BadCall("Parse query failed")
-    query, top_n = arguments.get("query", ""), arguments.get("top_n", protocol.default_top_n)
-    if query == "":
-        raise BadCall("invalid query")
-    if isinstance(top_n, str) and re.fullmatch(r"[+-]?[0-9]{1,18}(\.0+)?", top_n.strip()):
-        top_n = float(top_n)
-    if not isinstance(query, str) or not (isinstance(top_n, int) or (isinstance(top_n, float) and top_n.is_integer())):
-        raise BadCall("error: 422")
-    if not query.strip():
-        raise BadCall("error: 400")
-    if top_n < 1 or re.search("[\ud800-\udfff]", query):
-        raise BadCall("error: 500")
-    return query[: protocol.max_query_chars], min(int(top_n), protocol.max_top_n)
-
-
 def format_call(query: str) -> str:
     """The tool call that `parse_call` reads back as `query`."""
     call = json.dumps({"name": TOOL_NAME, "arguments": {"query": query}}, ensure_ascii=False)

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Literal
 
-from memsearcher.errors import require
-from memsearcher.files import write_record
+from memsearcher.utils.errors import require
+from memsearcher.utils.files import write_record
 
 PROTOCOL_FILE = "protocol.json"
 IMPORTED = "(imported)"  # Stands for one of the authors' texts until `memsearcher.original.prompts` fills it in.
@@ -64,11 +64,6 @@ class Protocol:
     @property
     def is_original(self) -> bool:
         return self.rules == "original"
-
-    @property
-    def is_original_training(self) -> bool:
-        """The authors' trainer, unlike their evaluation, stops at a reply that is cut or that opens a new message."""
-        return self.is_original and self.cut_reply == "stop"
 
     @property
     def prompt_budget(self) -> int:

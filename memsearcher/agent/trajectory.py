@@ -1,7 +1,16 @@
-"""What one attempt at a question leaves behind."""
+"""A question, and what one attempt at it leaves behind."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+
+
+@dataclass(frozen=True)
+class Question:
+    id: str
+    text: str
+    golden_answers: tuple[str, ...]
+    supporting_titles: tuple[str, ...] = ()
+    source: str = ""  # Search-R1's files hold several benchmarks, told apart by `data_source`.
 
 
 @dataclass(frozen=True)
@@ -96,3 +105,6 @@ class Trajectory:
     @property
     def contexts(self) -> list[Context]:
         return [turn.context for turn in self.turns if turn.context.token_ids]
+
+
+Rollout = tuple[Question, list[Trajectory]]  # What was sampled for one question.

@@ -10,7 +10,7 @@ from typing import Any
 
 from memsearcher.agent.trajectory import Passage
 from memsearcher.cli.tables import printable
-from memsearcher.errors import UserError
+from memsearcher.utils.errors import UserError
 
 _UNTRAINED = "A model that was not trained for this may not keep the format: try a larger one"
 _WHY_NO_ANSWER = {
@@ -54,7 +54,7 @@ def ask(arguments: Namespace) -> None:
 def serve(arguments: Namespace) -> None:
     from memsearcher.serving.api import AsyncMemSearcher
     from memsearcher.serving.server import serve
-    from memsearcher.web import listen
+    from memsearcher.utils.http_server import listen
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the engine is closed too.
     with listen(arguments.host, arguments.port) as listener:

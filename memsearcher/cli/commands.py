@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from memsearcher.cli.tables import comparison_table, evaluation_table, fields_text, printable
-from memsearcher.errors import UserError
+from memsearcher.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +46,8 @@ def replay(arguments: Namespace) -> None:
 
 
 def doctor(arguments: Namespace) -> None:
+    from memsearcher.training.checks.doctor import examine
     from memsearcher.training.config import load_config
-    from memsearcher.training.doctor import examine
 
     config = load_config(arguments.overrides)
     if arguments.trial:
@@ -65,10 +65,10 @@ def doctor(arguments: Namespace) -> None:
 
 def merge(arguments: Namespace) -> None:
     from memsearcher.agent.protocol import PROTOCOL_FILE
-    from memsearcher.learning.checkpoints import saved_steps, step_folder
-    from memsearcher.learning.export import merge
-    from memsearcher.settings import load_protocol
-    from memsearcher.training.card import write_card
+    from memsearcher.agent.protocol_files import load_protocol
+    from memsearcher.learner.checkpoints import saved_steps, step_folder
+    from memsearcher.learner.export import merge
+    from memsearcher.training.model_card import write_card
 
     saved = saved_steps(arguments.folder)
     if not saved:
@@ -117,7 +117,7 @@ def compare(arguments: Namespace) -> None:
 
 
 def report(arguments: Namespace) -> None:
-    from memsearcher.report.write import write_report
+    from memsearcher.evaluation.report.write import write_report
 
     print(printable(f"The report is in {write_report(arguments.folders, arguments.output)}"))
 
@@ -147,7 +147,7 @@ def import_original(arguments: Namespace) -> None:
 
 
 def _trial(config: Any, as_json: bool) -> None:
-    from memsearcher.training.trial import run_trial
+    from memsearcher.training.trial.steps import run_trial
 
     with redirect_stdout(sys.stderr):  # Ray repeats there what its workers print.
         report = run_trial(config)
@@ -169,7 +169,7 @@ def _config(arguments: Namespace) -> Any:
 def _report_on(folder: Path) -> None:
     """The results are saved by now, so a report that cannot be written does not fail the command."""
     try:
-        from memsearcher.report.write import write_report
+        from memsearcher.evaluation.report.write import write_report
 
         log.info("The report is in %s", write_report([folder]))
     except (UserError, OSError, ModuleNotFoundError) as error:
@@ -178,7 +178,7 @@ def _report_on(folder: Path) -> None:
 
 def _print_flat(values: Mapping[str, Any]) -> None:
     """Nested results as one flat JSON object, with dotted keys."""
-    from memsearcher.settings import flatten
+    from memsearcher.utils.settings import flatten
 
     print(json.dumps(dict(flatten(values))))
 

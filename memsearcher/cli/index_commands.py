@@ -4,7 +4,7 @@ import logging
 from argparse import Namespace
 
 from memsearcher.cli.tables import fields_text
-from memsearcher.errors import UserError
+from memsearcher.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def serve(arguments: Namespace) -> None:
     from memsearcher.retrieval.authors_config import open_config
     from memsearcher.retrieval.index import Index, SearchOptions
     from memsearcher.retrieval.server import serve
-    from memsearcher.web import listen
+    from memsearcher.utils.http_server import listen
 
     if bool(arguments.folder) == bool(arguments.config):
         raise UserError("Give either an index folder or --config.")

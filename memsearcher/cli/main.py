@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from memsearcher.cli.parser import build_parser
 from memsearcher.cli.tables import printable
-from memsearcher.errors import UserError
+from memsearcher.utils.errors import UserError
 
 _OPEN_FILES = 10_000
 _EXTRA_MODULES = {

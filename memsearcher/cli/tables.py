@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from memsearcher.agent.trajectory import StopReason
-from memsearcher.scoring.metrics import CJK_F1
+from memsearcher.evaluation.metrics import CJK_F1
 
 _WITH_INTERVALS = {"em": "EM", "f1": "F1", CJK_F1: "CJK F1", "judge": "judge*"}
 _COSTS = {"turns": "turns", "searches": "searches", "generated_tokens": "tokens", "peak_context": "peak context"}

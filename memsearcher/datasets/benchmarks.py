@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from memsearcher.datasets.questions import stream_questions
-from memsearcher.errors import UserError
-from memsearcher.hub import first_line
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.hub import first_line
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from memsearcher.datasets.questions import stream_questions
-from memsearcher.errors import UserError
-from memsearcher.files import json_line, replacing
-from memsearcher.text import encodable
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.files import json_line, replacing
+from memsearcher.utils.text import encodable
 
 
 def write_jsonl(file: Path, output: Path) -> int:

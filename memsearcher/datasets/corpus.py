@@ -8,8 +8,8 @@ from memsearcher.agent.trajectory import Passage
 from memsearcher.datasets.documents import read_documents
 from memsearcher.datasets.formats.cells import as_text
 from memsearcher.datasets.rows import read_rows
-from memsearcher.errors import UserError
-from memsearcher.text import encodable
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.text import encodable
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from memsearcher.datasets.formats.text import DAMAGE, damaged, decoded, numbered_lines, open_text
-from memsearcher.errors import UserError
-from memsearcher.files import visible_files
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.files import visible_files
 
 PASSAGE_CHARS = 640  # About 100 English words, which fit the encoder's 180 tokens.
 

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from memsearcher.agent.trajectory import Question
 from memsearcher.datasets.formats.cells import as_list, as_text, column_name
 from memsearcher.datasets.rows import Row, read_rows
-from memsearcher.errors import UserError
+from memsearcher.utils.errors import UserError
 
 MAX_QUESTION_CHARS = 100_000
 
@@ -16,15 +16,6 @@ _QUESTION_FIELDS = ("question", "questions", "question_text", "query")
 _ID_FIELDS = ("id", "_id", "questionid", "question_id", "qid")
 _ANSWER_FIELD = re.compile(r"((golden|gold|possible|correct|expected|reference)_?)?answers?|ground_?truths?")
 _FURTHER_ANSWER_FIELD = re.compile(rf"({_ANSWER_FIELD.pattern})_?\d+|answer_aliases|aliases")
-
-
-@dataclass(frozen=True)
-class Question:
-    id: str
-    text: str
-    golden_answers: tuple[str, ...]
-    supporting_titles: tuple[str, ...] = ()
-    source: str = ""  # Search-R1's files hold several benchmarks, told apart by `data_source`.
 
 
 def bare_title(title: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from memsearcher.datasets.formats import delimited, json_values, parquet, workbook
 from memsearcher.datasets.formats.cells import column_name
 from memsearcher.datasets.formats.text import DAMAGE, damaged, first_characters
-from memsearcher.errors import UserError
+from memsearcher.utils.errors import UserError
 
 Row = dict[str, Any]
 

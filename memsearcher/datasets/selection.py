@@ -9,9 +9,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from memsearcher.agent.trajectory import Question
 from memsearcher.datasets.benchmarks import BENCHMARKS, benchmark_file
-from memsearcher.datasets.questions import Question, stream_questions
-from memsearcher.errors import UserError
+from memsearcher.datasets.questions import stream_questions
+from memsearcher.utils.errors import UserError
 
 _SUFFIXES = (".jsonl", ".jsonl.gz", ".parquet", ".json", ".csv", ".tsv", ".xlsx")
 _SPLITS = ("test", "dev")

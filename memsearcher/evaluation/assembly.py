@@ -4,15 +4,15 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
-from memsearcher.agent.loop import Agent
+from memsearcher.agent.runner import Agent
 from memsearcher.agent.trajectory import Passage
-from memsearcher.errors import UserError
 from memsearcher.evaluation.options import AgentOptions
 from memsearcher.evaluation.policy import Policy
 from memsearcher.retrieval.client import SEARCH_SECONDS, SearchClient, check_retriever
 from memsearcher.retrieval.embedded import embedded_retriever
 from memsearcher.retrieval.manifest import Manifest
-from memsearcher.service import Patience
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.http_client import RetryPolicy
 
 
 def describe_retriever(options: AgentOptions) -> dict[str, Any] | None:
@@ -29,8 +29,8 @@ async def start_agent(policy: Policy, options: AgentOptions, stack: AsyncExitSta
     if options.agent == "direct" or not (url := options.retriever):
         return Agent(policy.chat, policy.start(), _NoSearcher())
     url = url if "://" in url else stack.enter_context(embedded_retriever(Path(url).expanduser()))
-    patience = Patience(min(options.timeout, SEARCH_SECONDS), options.patience.attempts)
-    searcher = await stack.enter_async_context(SearchClient(url, patience))
+    retry_policy = RetryPolicy(min(options.timeout, SEARCH_SECONDS), options.retry_policy.attempts)
+    searcher = await stack.enter_async_context(SearchClient(url, retry_policy))
     return Agent(policy.chat, policy.start(), searcher)
 
 

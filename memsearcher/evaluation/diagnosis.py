@@ -7,7 +7,7 @@ from typing import Any
 from memsearcher.agent.protocol import MAX_GATHERED_SEARCHES
 from memsearcher.agent.trajectory import Passage, StopReason
 from memsearcher.datasets.questions import bare_title
-from memsearcher.scoring.metrics import mentions, normalize
+from memsearcher.evaluation.metrics import mentions, normalize
 
 Row = Mapping[str, Any]  # Of predictions.jsonl.
 

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from memsearcher.datasets.selection import Dataset
-from memsearcher.errors import UserError
-from memsearcher.files import locked, read_record, write_record
-from memsearcher.settings import flatten
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.files import locked, read_record, write_record
+from memsearcher.utils.settings import flatten
 
 SETTINGS, SUMMARY, JUDGE = "settings.json", "summary.json", "judge.json"
 DATASET, PREDICTIONS, FAILED = "dataset.json", "predictions.jsonl", "failed.jsonl"

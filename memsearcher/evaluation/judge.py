@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from memsearcher.agent.parsing import without_thoughts
-from memsearcher.errors import ServiceError
 from memsearcher.evaluation import folder as layout
 from memsearcher.evaluation.row_log import RowLog, read_log
 from memsearcher.evaluation.workers import work_through
-from memsearcher.files import read_record, write_record
-from memsearcher.progress import Progress
-from memsearcher.samplers.openai import choose_model
-from memsearcher.samplers.remote import model_cards
-from memsearcher.service import Patience, Service, api_key
-from memsearcher.text import encodable
+from memsearcher.inference.openai import choose_model
+from memsearcher.inference.remote import model_cards
+from memsearcher.utils.errors import ServiceError
+from memsearcher.utils.files import read_record, write_record
+from memsearcher.utils.http_client import RetryPolicy, Service, api_key
+from memsearcher.utils.progress import Progress
+from memsearcher.utils.text import encodable
 
 _INSTRUCTION = (
     "You grade answers to quiz questions. The next message is a JSON object that holds a question, its accepted "
@@ -29,8 +29,8 @@ _CONCURRENCY = 32
 
 
 class Judge(Service):
-    def __init__(self, url: str, patience: Patience) -> None:
-        super().__init__(url, "judge", _ADVICE, patience, api_key("MEMSEARCHER_JUDGE_API_KEY", "OPENAI_API_KEY"))
+    def __init__(self, url: str, retry_policy: RetryPolicy) -> None:
+        super().__init__(url, "judge", _ADVICE, retry_policy, api_key("MEMSEARCHER_JUDGE_API_KEY", "OPENAI_API_KEY"))
         self._model: str | None = None
 
     async def introduce(self, name: str | None, out: Path) -> None:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from memsearcher.samplers.local import Engine
-from memsearcher.service import Patience
+from memsearcher.inference.settings import Engine
+from memsearcher.utils.http_client import RetryPolicy
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class AgentOptions:
     retries: int
 
     @property
-    def patience(self) -> Patience:
-        return Patience(self.timeout, attempts=1 + self.retries)
+    def retry_policy(self) -> RetryPolicy:
+        return RetryPolicy(self.timeout, attempts=1 + self.retries)
 
 
 @dataclass(frozen=True)

@@ -13,16 +13,18 @@ from typing import Any
 from memsearcher.agent.chat import Chat
 from memsearcher.agent.interfaces import Sampler
 from memsearcher.agent.protocol import PROTOCOL_FILE, Protocol
-from memsearcher.errors import UserError
+from memsearcher.agent.protocol_files import for_agent, load_protocol
 from memsearcher.evaluation.options import AgentOptions
-from memsearcher.hub import has_tokenizer, is_hub_name, model_folder, tokenizer_folder, weights_fingerprint
+from memsearcher.inference.gpus import expects_gpus, usable_cards
+from memsearcher.inference.local import GET_GPU_PACKAGES, choose_engine, open_sampler
+from memsearcher.inference.openai import OpenAISampler
+from memsearcher.inference.settings import Engine, EngineSettings
+from memsearcher.inference.sglang import SGLangSampler
+from memsearcher.inference.tokenizer import load_chat
 from memsearcher.original.prompts import is_released_model, with_imported_texts
-from memsearcher.samplers.gpus import expects_gpus, usable_cards
-from memsearcher.samplers.local import GET_GPU_PACKAGES, Engine, EngineSettings, choose_engine, open_sampler
-from memsearcher.samplers.openai import OpenAISampler
-from memsearcher.samplers.sglang import SGLangSampler
-from memsearcher.samplers.tokenizer import load_chat
-from memsearcher.settings import for_agent, load_protocol
+from memsearcher.original.rules import rules_of
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.hub import has_tokenizer, is_hub_name, model_folder, tokenizer_folder, weights_fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -75,14 +77,14 @@ def _has_usable_gpu(engine: Engine) -> bool:
 
 async def _served(options: AgentOptions, stack: AsyncExitStack) -> Policy:
     kind = OpenAISampler if options.model.strip().rstrip("/").endswith("/v1") else SGLangSampler
-    server = kind(options.model, options.patience)
+    server = kind(options.model, options.retry_policy)
     await stack.enter_async_context(server)
     served = await server.introduce(options.model_name)
     names = [name for name in (served.path, served.name, options.tokenizer) if name]
     source = options.tokenizer or served.tokenizer or served.path or served.name
 
     named = options.protocol and load_protocol(options.protocol)
-    needs_files = not (named and named.is_original)
+    needs_files = not named or rules_of(named).needs_tokenizer
     files = _served_files(source, bool(options.tokenizer)) if source and needs_files else None
     on_this_machine = served.path and Path(served.path, PROTOCOL_FILE).is_file()
     protocol = _choose_protocol(options, Path(served.path or "") if on_this_machine else files, names)
@@ -90,15 +92,15 @@ async def _served(options: AgentOptions, stack: AsyncExitStack) -> Policy:
     identity |= {"engine": server.engine, "window": served.window}
     if served.path and Path(served.path).is_dir():
         identity["weights"] = weights_fingerprint(Path(served.path))
-    if protocol.is_original:  # The authors send text, and cut nothing.
-        return Policy(Chat(None, protocol, window=served.window), identity | {"tokenizer": None}, lambda: server)
+    if not (rules := rules_of(protocol)).needs_tokenizer:
+        return Policy(Chat(None, rules, window=served.window), identity | {"tokenizer": None}, lambda: server)
     if files and (options.tokenizer or (has_tokenizer(files) and importlib.util.find_spec("transformers"))):
         return Policy(load_chat(files, protocol, served.window), identity | {"tokenizer": source}, lambda: server)
     log.warning(
         "No tokenizer could be loaded, so prompts are sent as ChatML and no text is cut to its budget. "
         "For any other model than a Qwen, install transformers and jinja2, and give --tokenizer (GENERATOR_MODEL)."
     )
-    return Policy(Chat(None, protocol, window=served.window), identity | {"tokenizer": None}, lambda: server)
+    return Policy(Chat(None, rules, window=served.window), identity | {"tokenizer": None}, lambda: server)
 
 
 def _served_files(source: str, given_by_user: bool) -> Path | None:

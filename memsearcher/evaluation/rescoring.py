@@ -8,12 +8,12 @@ from typing import Any
 from memsearcher.datasets.formats.cells import as_text
 from memsearcher.datasets.questions import has_answer_field, read_answers
 from memsearcher.datasets.rows import read_rows
-from memsearcher.errors import UserError
 from memsearcher.evaluation import folder as layout
+from memsearcher.evaluation.metrics import METRICS, score_answer
 from memsearcher.evaluation.row_log import read_log
 from memsearcher.evaluation.statistics import Tally, interval, mean
-from memsearcher.files import read_record
-from memsearcher.scoring.metrics import METRICS, score_answer
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.files import read_record
 
 log = logging.getLogger(__name__)
 

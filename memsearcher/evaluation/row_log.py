@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from memsearcher.files import FORMAT_VERSION, json_line, replacing
+from memsearcher.utils.files import FORMAT_VERSION, json_line, replacing
 
 _ABSENT = -1
 

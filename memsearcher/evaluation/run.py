@@ -10,7 +10,6 @@ from memsearcher.agent.interfaces import Sampling
 from memsearcher.agent.protocol import Protocol
 from memsearcher.agent.trajectory import Trajectory
 from memsearcher.datasets.selection import Dataset, open_datasets, resolve
-from memsearcher.errors import ServiceError
 from memsearcher.evaluation.assembly import describe_retriever, start_agent
 from memsearcher.evaluation.folder import claim_folder
 from memsearcher.evaluation.judge import Judge
@@ -18,6 +17,7 @@ from memsearcher.evaluation.options import Options
 from memsearcher.evaluation.policy import open_policy
 from memsearcher.evaluation.runner import answer_missing
 from memsearcher.evaluation.summary import summarise
+from memsearcher.utils.errors import ServiceError
 
 Outcome = tuple[dict[str, Any], ServiceError | None]  # The summary, and the last fault if questions failed.
 
@@ -46,7 +46,7 @@ async def _evaluate(options: Options, datasets: list[Dataset], index: dict[str, 
     async with AsyncExitStack() as stack:
         policy, judge = await open_policy(options, stack), None
         if options.judge:
-            judge = await stack.enter_async_context(Judge(options.judge, options.patience))
+            judge = await stack.enter_async_context(Judge(options.judge, options.retry_policy))
             await judge.introduce(options.judge_model, out)
         protocol = policy.chat.protocol
         settings = describe_settings(policy.identity, protocol, index, options.limit, options.temperature, options.seed)

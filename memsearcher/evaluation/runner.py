@@ -3,20 +3,18 @@
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from memsearcher.agent.trajectory import Trajectory
-from memsearcher.datasets.questions import Question
+from memsearcher.agent.trajectory import Question, Trajectory
 from memsearcher.datasets.selection import Dataset
-from memsearcher.errors import ServiceError
+from memsearcher.datasets.trajectories import prediction_row
 from memsearcher.evaluation import CONCURRENCY
 from memsearcher.evaluation.folder import FAILED, PREDICTIONS, SCORES, VERDICTS
 from memsearcher.evaluation.row_log import RowLog
 from memsearcher.evaluation.workers import work_through
-from memsearcher.files import FORMAT_VERSION, json_line
-from memsearcher.progress import Progress
+from memsearcher.utils.errors import ServiceError
+from memsearcher.utils.files import FORMAT_VERSION, json_line
+from memsearcher.utils.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +47,7 @@ async def answer_missing(
                 with (out / name / FAILED).open("a") as file:
                     file.write(json_line(fields | {"row": row, "format_version": FORMAT_VERSION}))
                 raise
-            logs[name].append(row, _prediction(question, trajectory))
+            logs[name].append(row, prediction_row(question, trajectory))
             progress.advance()
 
         jobs = ((own.name, row, q) for own in datasets for row, q in enumerate(own) if row not in logs[own.name])
@@ -57,24 +55,3 @@ async def answer_missing(
         for own in logs.values():
             own.finish()
         return fault
-
-
-def _prediction(question: Question, trajectory: Trajectory) -> dict[str, Any]:
-    turns = [
-        {
-            "replies": [vars(reply) for reply in turn.replies],
-            "searches": [asdict(search) for search in turn.searches],
-            "memory": turn.memory,
-            "cuts": turn.cuts,
-        }
-        for turn in trajectory.turns
-    ]
-    return {
-        "id": question.id,
-        "question": question.text,
-        "golden_answers": question.golden_answers,
-        "supporting_titles": question.supporting_titles,
-        "prediction": trajectory.answer or "",
-        "stop_reason": trajectory.stop_reason,
-        "turns": turns,
-    }

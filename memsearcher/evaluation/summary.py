@@ -11,11 +11,11 @@ from memsearcher import __version__
 from memsearcher.datasets.benchmarks import BENCHMARKS
 from memsearcher.evaluation import folder as layout
 from memsearcher.evaluation.diagnosis import Cause, diagnose
+from memsearcher.evaluation.metrics import CJK_F1, METRICS, score_answer
 from memsearcher.evaluation.row_log import read_log
 from memsearcher.evaluation.statistics import Tally, interval, mean
-from memsearcher.files import read_record, write_record, write_text
 from memsearcher.original import reported
-from memsearcher.scoring.metrics import CJK_F1, METRICS, score_answer
+from memsearcher.utils.files import read_record, write_record, write_text
 
 JUDGED = "judge"
 COSTS = ("turns", "searches", "prompt_tokens", "generated_tokens", "peak_context")

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
-from memsearcher.errors import ServiceError
+from memsearcher.utils.errors import ServiceError
 
 log = logging.getLogger(__name__)
 

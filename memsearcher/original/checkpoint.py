@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from memsearcher.errors import UserError
+from memsearcher.utils.errors import UserError
 
 _DTYPES = {"FloatStorage": torch.float32, "BFloat16Storage": torch.bfloat16, "HalfStorage": torch.float16}
 

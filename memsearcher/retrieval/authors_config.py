@@ -11,14 +11,14 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from memsearcher.datasets.formats.text import DAMAGE, open_text
-from memsearcher.errors import UserError
-from memsearcher.files import home_folder, stamp, write_text
 from memsearcher.retrieval.build import build_index
 from memsearcher.retrieval.gpu import check_cards, gpu_count
 from memsearcher.retrieval.index import SearchOptions
 from memsearcher.retrieval.manifest import MANIFEST
 from memsearcher.retrieval.store import PASSAGES
 from memsearcher.retrieval.vectors import VECTORS, FlatVectors
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.files import home_folder, stamp, write_text
 
 log = logging.getLogger(__name__)
 

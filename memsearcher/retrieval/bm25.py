@@ -8,8 +8,8 @@ import bm25s
 import numpy as np
 from bm25s.stopwords import STOPWORDS_EN
 
-from memsearcher.errors import UserError
 from memsearcher.retrieval.store import PassageStore
+from memsearcher.utils.errors import UserError
 
 _FOLDER = "bm25"
 _STOP_WORDS = frozenset(STOPWORDS_EN)

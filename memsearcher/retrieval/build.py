@@ -5,9 +5,6 @@ import shutil
 from pathlib import Path
 
 from memsearcher.datasets.corpus import read_corpus
-from memsearcher.errors import UserError
-from memsearcher.files import new_folder, require_space, stamp
-from memsearcher.hub import model_folder, weights_fingerprint
 from memsearcher.retrieval.bm25 import index_words
 from memsearcher.retrieval.checks import check_encoder, check_row_count, require_memory
 from memsearcher.retrieval.encoder import Encoder, EncoderSettings
@@ -15,6 +12,9 @@ from memsearcher.retrieval.encoding import encode_passages
 from memsearcher.retrieval.manifest import Manifest
 from memsearcher.retrieval.store import OFFSETS, PASSAGES, PassageStore, copy_passages, link, link_passages
 from memsearcher.retrieval.vectors import VECTORS, FlatVectors
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.files import new_folder, require_space, stamp
+from memsearcher.utils.hub import model_folder, weights_fingerprint
 
 log = logging.getLogger(__name__)
 

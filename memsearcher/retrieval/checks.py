@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from memsearcher.errors import UserError
-from memsearcher.memory import memory_bytes
 from memsearcher.retrieval.encoder import Encoder
 from memsearcher.retrieval.store import PassageStore
 from memsearcher.retrieval.vectors import FlatVectors
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.host_memory import memory_bytes
 
 _TOLERANCE = 0.03  # Half precision changes a cosine's third decimal; unrelated E5 passages score about 0.7 to 0.8.
 

@@ -4,20 +4,20 @@ import asyncio
 from typing import Any
 
 from memsearcher.agent.trajectory import Passage
-from memsearcher.service import Patience, Service, api_key
+from memsearcher.utils.http_client import RetryPolicy, Service, api_key
 
 KEY_VARIABLE = "MEMSEARCHER_RETRIEVER_API_KEY"
 SEARCH_SECONDS = 120
 
-_PATIENCE = Patience(SEARCH_SECONDS)
+_RETRY_POLICY = RetryPolicy(SEARCH_SECONDS)
 _CONNECTIONS = 64
 _ADVICE = "Check the URL, or start one with `memsearcher index serve DIR --port N`, and run the same command again."
 
 
 class SearchClient(Service):
-    def __init__(self, url: str, patience: Patience = _PATIENCE) -> None:
+    def __init__(self, url: str, retry_policy: RetryPolicy = _RETRY_POLICY) -> None:
         base = url.strip().rstrip("/").removesuffix("/search")
-        super().__init__(base, "retriever", _ADVICE, patience, api_key(KEY_VARIABLE), _CONNECTIONS)
+        super().__init__(base, "retriever", _ADVICE, retry_policy, api_key(KEY_VARIABLE), _CONNECTIONS)
 
     async def search(self, query: str, top_n: int) -> list[Passage]:
         return await self.post("/search", {"query": query, "top_n": top_n}, _passages)
@@ -27,7 +27,7 @@ def check_retriever(url: str) -> dict[str, Any]:
     """Try one real search, so that a wrong URL is found early. Gives the index's description, or else the URL."""
 
     async def check() -> dict[str, Any]:
-        async with SearchClient(url, Patience(timeout=60, attempts=3)) as client:
+        async with SearchClient(url, RetryPolicy(timeout=60, attempts=3)) as client:
             await client.search("test", 1)
             index = (await client.describe("/health")).get("index")
             return index if isinstance(index, dict) else {"url": client.url}

@@ -18,10 +18,10 @@ from faiss.contrib.inspect_tools import get_LinearTransform_matrix, make_LinearT
 from faiss.contrib.ivf_tools import add_preassigned
 from numpy.typing import NDArray
 
-from memsearcher.errors import UserError
-from memsearcher.files import replacing
-from memsearcher.progress import Progress
 from memsearcher.retrieval.vectors import CHUNK_ROWS, FlatVectors, Matrix
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.files import replacing
+from memsearcher.utils.progress import Progress
 
 CODES = "compact.faiss"
 

@@ -7,11 +7,11 @@ import faiss
 import numpy as np
 from numpy.typing import NDArray
 
-from memsearcher.errors import UserError
 from memsearcher.retrieval.codes import CODES, lists_of, read_codes
 from memsearcher.retrieval.exact import blas_for_batches
 from memsearcher.retrieval.manifest import CompactSettings
 from memsearcher.retrieval.vectors import FlatVectors, Hits, Matrix
+from memsearcher.utils.errors import UserError
 
 Rows = NDArray[np.int64]
 

@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from memsearcher.datasets.questions import read_questions
-from memsearcher.errors import UserError
-from memsearcher.files import locked, require_space
 from memsearcher.retrieval.codes import CODES, write_codes
 from memsearcher.retrieval.compact import CompactIndex, recall
 from memsearcher.retrieval.encoder import Encoder
@@ -16,7 +14,9 @@ from memsearcher.retrieval.manifest import CompactSettings, Manifest
 from memsearcher.retrieval.store import OFFSETS, PassageStore
 from memsearcher.retrieval.tuning import TARGET, TOP_N, tune
 from memsearcher.retrieval.vectors import VECTORS, FlatVectors, Matrix
-from memsearcher.text import encodable
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.files import locked, require_space
+from memsearcher.utils.text import encodable
 
 log = logging.getLogger(__name__)
 

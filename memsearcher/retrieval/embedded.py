@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from memsearcher.errors import ServiceError, UserError
 from memsearcher.retrieval.manifest import Manifest
+from memsearcher.utils.errors import ServiceError, UserError
 
 log = logging.getLogger(__name__)
 

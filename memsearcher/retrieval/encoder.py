@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from memsearcher.errors import UserError
-from memsearcher.hub import model_folder
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.hub import model_folder
 
 # Padding is wasted work, but each further pass costs about as much as this many tokens.
 _PASS_TOKENS = {"cpu": 64, "cuda": 4096}

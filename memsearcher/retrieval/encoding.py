@@ -8,12 +8,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from memsearcher.files import require_space
-from memsearcher.hub import model_folder
-from memsearcher.progress import Progress
 from memsearcher.retrieval.encoder import Encoder, EncoderSettings
 from memsearcher.retrieval.store import PassageStore
 from memsearcher.retrieval.vectors import VECTORS, Matrix, flat_header
+from memsearcher.utils.files import require_space
+from memsearcher.utils.hub import model_folder
+from memsearcher.utils.progress import Progress
 
 _CHUNK_ROWS = 512
 
@@ -52,8 +52,8 @@ def _on_workers(settings: EncoderSettings, count: int, stack: ExitStack) -> Enco
     """The cluster's GPUs are shared out among the workers, or else this machine's cores."""
     import ray
 
-    from memsearcher.actors import gather
-    from memsearcher.cluster import Cluster, share_of_cores
+    from memsearcher.utils.ray_actors import gather
+    from memsearcher.utils.ray_cluster import Cluster, share_of_cores
 
     cluster = stack.enter_context(Cluster())
     gpus = sum(cluster.gpus_by_node())

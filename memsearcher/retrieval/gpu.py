@@ -7,8 +7,8 @@ from typing import Any
 
 import faiss
 
-from memsearcher.errors import UserError
 from memsearcher.retrieval.vectors import FlatVectors
+from memsearcher.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from memsearcher.agent.trajectory import Passage
-from memsearcher.errors import UserError
 from memsearcher.retrieval.bm25 import BM25Ranker
 from memsearcher.retrieval.checks import check_encoder, check_row_count
 from memsearcher.retrieval.compact import CompactIndex
@@ -15,6 +14,7 @@ from memsearcher.retrieval.gpu import load_on_gpus
 from memsearcher.retrieval.manifest import CompactSettings, Manifest
 from memsearcher.retrieval.store import PASSAGES, PassageStore
 from memsearcher.retrieval.vectors import VECTORS, FlatVectors
+from memsearcher.utils.errors import UserError
 
 Found = list[tuple[Passage, float]]  # With their scores, the best first.
 

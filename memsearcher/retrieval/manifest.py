@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from memsearcher.errors import UserError
-from memsearcher.files import read_record, write_record
 from memsearcher.retrieval.encoder import EncoderSettings
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.files import read_record, write_record
 
 MANIFEST = "index.json"
 

@@ -13,8 +13,8 @@ from memsearcher.retrieval.batcher import Batcher, Busy
 from memsearcher.retrieval.client import KEY_VARIABLE
 from memsearcher.retrieval.index import Found, Index
 from memsearcher.retrieval.metrics import Metrics
-from memsearcher.text import encodable
-from memsearcher.web import guarded_routes, new_app, server_for
+from memsearcher.utils.http_server import guarded_routes, new_app, server_for
+from memsearcher.utils.text import encodable
 
 # The `original` protocol may ask for this much, and Search-R1 sends a whole step's queries in one request.
 MAX_QUERY_CHARS, MAX_TOP_N, MAX_QUERIES = 32_768, 1_000, 8_192

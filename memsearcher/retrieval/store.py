@@ -12,10 +12,10 @@ import numpy as np
 
 from memsearcher.agent.trajectory import Passage
 from memsearcher.datasets.formats.text import MAX_ROW_CHARS, is_tar, tar_files
-from memsearcher.errors import UserError
-from memsearcher.files import json_line, replacing
-from memsearcher.progress import Progress
-from memsearcher.text import encodable
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.files import json_line, replacing
+from memsearcher.utils.progress import Progress
+from memsearcher.utils.text import encodable
 
 PASSAGES, OFFSETS = "passages.jsonl", "offsets.npy"
 

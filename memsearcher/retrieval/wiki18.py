@@ -4,16 +4,16 @@ import logging
 import shutil
 from pathlib import Path
 
+from memsearcher.datasets.downloads import Part, bytes_missing, fetch
 from memsearcher.datasets.formats.text import DAMAGE, damaged, open_bytes
-from memsearcher.downloads import Part, bytes_missing, fetch
-from memsearcher.errors import UserError
-from memsearcher.files import locked, replacing, require_space
 from memsearcher.retrieval.build import fill_store
 from memsearcher.retrieval.checks import check_row_count
 from memsearcher.retrieval.encoder import EncoderSettings
 from memsearcher.retrieval.manifest import MANIFEST, Manifest
 from memsearcher.retrieval.store import OFFSETS, PASSAGES, link
 from memsearcher.retrieval.vectors import VECTORS, FlatVectors
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.files import locked, replacing, require_space
 
 log = logging.getLogger(__name__)
 

@@ -10,16 +10,16 @@ from concurrent.futures import Future
 from contextlib import AsyncExitStack
 from typing import Any, Self, get_args
 
-from memsearcher.agent.episode import Happening
+from memsearcher.agent.events import Event
 from memsearcher.agent.interfaces import Sampling
-from memsearcher.agent.loop import Agent
 from memsearcher.agent.protocol import AgentName
-from memsearcher.errors import UserError
+from memsearcher.agent.runner import Agent
 from memsearcher.evaluation.assembly import describe_retriever, start_agent
 from memsearcher.evaluation.options import AgentOptions
 from memsearcher.evaluation.policy import open_policy
-from memsearcher.samplers.local import Engine
-from memsearcher.serving.results import Answer, Event, as_event
+from memsearcher.inference.settings import Engine
+from memsearcher.serving.results import Answer
+from memsearcher.utils.errors import UserError
 
 Place = str | os.PathLike[str]
 Watcher = Callable[[Event], object]
@@ -78,11 +78,10 @@ class AsyncMemSearcher:
             raise UserError("The temperature must be 0 or more.")
         events: list[Event] = []
 
-        def watch(turn: int, happening: Happening) -> None:
-            if event := as_event(turn, happening):
-                events.append(event)
-                if on_event:
-                    on_event(event)
+        def watch(event: Event) -> None:
+            events.append(event)
+            if on_event:
+                on_event(event)
 
         return Answer.of(await self._agent.run(question.strip(), Sampling(temperature), str(seed), watch), events)
 

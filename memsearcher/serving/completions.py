@@ -9,11 +9,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
 
+from memsearcher.agent.events import Event, event_fields, passage_fields
 from memsearcher.agent.trajectory import StopReason
-from memsearcher.errors import ServiceError
 from memsearcher.serving.api import AsyncMemSearcher, Watcher
-from memsearcher.serving.results import Answer, Event, event_fields, passage_fields
-from memsearcher.text import encodable
+from memsearcher.serving.results import Answer
+from memsearcher.utils.errors import ServiceError
+from memsearcher.utils.text import encodable
 
 MODEL = "memsearcher"
 

@@ -15,12 +15,12 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.types import Receive, Scope, Send
 
-from memsearcher.errors import ServiceError
-from memsearcher.pages import page
-from memsearcher.service import api_key
 from memsearcher.serving.api import AsyncMemSearcher
 from memsearcher.serving.completions import MODEL, ChatRequest, Completion, error_body
-from memsearcher.web import guarded_routes, new_app, server_for
+from memsearcher.utils.errors import ServiceError
+from memsearcher.utils.http_client import api_key
+from memsearcher.utils.http_server import guarded_routes, new_app, server_for
+from memsearcher.utils.pages import page
 
 log = logging.getLogger(__name__)
 

@@ -20,13 +20,14 @@ from pydantic import (
 
 from memsearcher.agent.interfaces import Sampling
 from memsearcher.agent.protocol import Protocol
-from memsearcher.errors import require
-from memsearcher.files import FORMAT_VERSION
-from memsearcher.learning.settings import LearnerSettings, LossSettings
-from memsearcher.samplers.local import Engine
-from memsearcher.scoring.reward import RewardRule
-from memsearcher.settings import compose_settings, flatten, validate
-from memsearcher.training.layout import CONFIG
+from memsearcher.algorithm.rewards import RewardRule
+from memsearcher.algorithm.settings import LossSettings
+from memsearcher.inference.settings import Engine
+from memsearcher.learner.settings import LearnerSettings
+from memsearcher.utils.errors import require
+from memsearcher.utils.files import FORMAT_VERSION
+from memsearcher.utils.run_layout import CONFIG
+from memsearcher.utils.settings import compose_settings, flatten, validate
 
 _BEFORE_THEY_EXISTED = {"data.drop_last": False, "learner.mini_batches": "even"}  # Of settings that recipes change.
 
@@ -95,7 +96,7 @@ class RolloutSettings:
     search_on_last_turn: bool
 
     def __post_init__(self) -> None:
-        require(self.sampling.temperature > 0, "sampling.temperature must be above 0, or all attempts are the same")
+        require(self.sampling.temperature > 0, "sampling.temperature must be above 0, or all trajectories are the same")
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from memsearcher.cluster import share_of_cores
-from memsearcher.errors import UserError
-from memsearcher.learning.settings import Device, Precision
-from memsearcher.samplers.local import GET_GPU_PACKAGES, Engine, choose_engine
+from memsearcher.inference.local import GET_GPU_PACKAGES, choose_engine
+from memsearcher.inference.settings import Engine
+from memsearcher.learner.settings import Device, Precision
 from memsearcher.training.config import Config
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.ray_cluster import share_of_cores
 
 log = logging.getLogger(__name__)
 

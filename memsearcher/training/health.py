@@ -29,7 +29,7 @@ def warnings(first: Lines, last: Lines) -> dict[str, str]:
         )
     elif failures[1] > 0.95:
         found["format"] = (
-            "Nearly every attempt fails the format, so little can be learnt. Try a warm start (sft.steps)."
+            "Nearly every trajectory fails the format, so little can be learnt. Try a warm start (sft.steps)."
         )
     if (gap := mean(last, "logprob_gap")) > 0.1 * (1 + 2 * max(line.get("staleness", 0) for line in last)):
         found["gap"] = (

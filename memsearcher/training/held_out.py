@@ -7,25 +7,33 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from memsearcher.actors import seconds_left
 from memsearcher.evaluation.folder import OtherSettings, claim_folder, dataset_folders
 from memsearcher.evaluation.run import describe_settings
 from memsearcher.evaluation.runner import answer_missing
 from memsearcher.evaluation.summary import summarise
-from memsearcher.hub import weights_fingerprint
+from memsearcher.training.checkpoint_manager import CheckpointManager
 from memsearcher.training.config import Config
-from memsearcher.training.crew import Crew
-from memsearcher.training.keeper import Keeper
-from memsearcher.training.layout import EVALUATION
-from memsearcher.training.prepare import Setup
-from memsearcher.training.recorder import Recorder
+from memsearcher.training.distributed.worker_group import WorkerGroup
+from memsearcher.training.logging import MetricsLogger
+from memsearcher.training.setup import Setup
+from memsearcher.utils.hub import weights_fingerprint
+from memsearcher.utils.ray_actors import seconds_left
+from memsearcher.utils.run_layout import EVALUATION
 
 log = logging.getLogger(__name__)
 
 
 class HeldOut:
-    def __init__(self, config: Config, setup: Setup, crew: Crew, keeper: Keeper, recorder: Recorder) -> None:
-        self._config, self._setup, self._crew, self._keeper, self._recorder = config, setup, crew, keeper, recorder
+    def __init__(
+        self, config: Config, setup: Setup, workers: WorkerGroup, checkpoints: CheckpointManager, logger: MetricsLogger
+    ) -> None:
+        self._config, self._setup, self._workers, self._checkpoints, self._logger = (
+            config,
+            setup,
+            workers,
+            checkpoints,
+            logger,
+        )
 
     def evaluate(self, model: Path, stage: str, load: bool = False) -> dict[str, Any]:
         """The summary of `model`, which the workers hold unless they must `load` it. Earlier answers are kept."""
@@ -41,26 +49,26 @@ class HeldOut:
 
     def validate(self, step: int) -> None:
         """If it is due. The best step so far gets a checkpoint, which is kept."""
-        every, scores = self._config.validate_every, self._recorder.validated
+        every, scores = self._config.validate_every, self._logger.validated
         if every and step and step % every == 0 and step not in scores:
             out = self._config.save_path / EVALUATION / f"step_{step}"
             shutil.rmtree(out, ignore_errors=True)  # Of a run that was stopped, and has done this step again.
             mean = self._answer(out, {"model": f"step {step}"}, None)["mean"]
             log.info("Held-out EM at step %d: %.3f", step, mean["em"])
             if mean["em"] > max(scores.values(), default=-1):
-                self._keeper.save()  # While the last best one is still kept, in case the run stops here.
-            self._recorder.record_validation(step, {name: mean[name] for name in ("em", "f1")})
-        self._keeper.best = max(scores, key=scores.__getitem__, default=None)
+                self._checkpoints.save()  # While the last best one is still kept, in case the run stops here.
+            self._logger.log_validation(step, {name: mean[name] for name in ("em", "f1")})
+        self._checkpoints.best = max(scores, key=scores.__getitem__, default=None)
 
     def _answer(self, out: Path, identity: dict[str, str], load: Path | None) -> dict[str, Any]:
-        setup, crew = self._setup, self._crew
+        setup, workers = self._setup, self._workers
         identity |= {"engine": setup.hardware.engine, "precision": setup.hardware.precision}
         settings = describe_settings(identity, setup.chat.protocol, setup.index, self._config.data.test_limit)
 
         def answer() -> None:
             if load:
-                crew.rollouts.call("load_weights", load)
-            answering = answer_missing(crew.rollouts.answer, setup.held_out, out)
+                workers.rollouts.call("load_weights", load)
+            answering = answer_missing(workers.rollouts.answer, setup.held_out, out)
             if fault := asyncio.run(asyncio.wait_for(answering, seconds_left())):
                 raise fault
 
@@ -72,5 +80,5 @@ class HeldOut:
             except OtherSettings:  # The run has gone on, or has other test files.
                 shutil.rmtree(out)
                 stack.enter_context(claim_folder(out, settings, setup.held_out))
-            crew.patiently("evaluate", answer)
+            workers.with_retries("evaluate", answer)
             return summarise(out, servers={})

@@ -3,38 +3,21 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from memsearcher.agent.chat import Chat
-from memsearcher.cluster import Cluster
-from memsearcher.datasets.questions import Question
-from memsearcher.datasets.selection import Dataset
-from memsearcher.hub import model_folder
 from memsearcher.retrieval.client import check_retriever
 from memsearcher.retrieval.embedded import embedded_retriever
-from memsearcher.training.checks import Checks
+from memsearcher.training.checks.preflight import Checks, describe_nodes
 from memsearcher.training.config import Config
-from memsearcher.training.folder import claim_folder
-from memsearcher.training.hardware import Hardware
-from memsearcher.training.layout import INDEX, WORLD
-from memsearcher.training.nodes import Node
+from memsearcher.training.generated_inputs import generate_inputs
+from memsearcher.training.run_folder import claim_folder
+from memsearcher.training.setup import Setup
 from memsearcher.training.stopping import interruptible
+from memsearcher.utils.hub import model_folder
+from memsearcher.utils.ray_cluster import Cluster
+from memsearcher.utils.run_layout import INDEX
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Setup:
-    hardware: Hardware
-    model: Path
-    chat: Chat  # Its protocol is the config's, with any imported texts filled in.
-    questions: list[Question]
-    held_out: list[Dataset]
-    retriever_url: str
-    index: dict[str, Any]  # As the retriever describes it.
-    nodes: list[Node]
 
 
 @contextmanager
@@ -46,10 +29,7 @@ def prepare(config: Config, samples: bool = True) -> Iterator[Setup]:
         for check in checks.of_the_place:
             check()
         stack.enter_context(claim_folder(config))
-        if config.demo:
-            from memsearcher.training.demo import write_demo
-
-            write_demo(config.save_path / WORLD, config.protocol, config.seed)
+        generate_inputs(config)
         for check in checks.of_the_inputs:
             check()
 
@@ -64,7 +44,16 @@ def prepare(config: Config, samples: bool = True) -> Iterator[Setup]:
             *(len(checks.training), config.cluster.ranks, hardware.device, hardware.precision),
             *(hardware.engine if samples else "nothing", url, config.save_path),
         )
-        yield Setup(hardware, model, chat, checks.training, checks.held_out, url, check_retriever(url), checks.nodes)
+        yield Setup(
+            hardware,
+            model,
+            chat,
+            checks.training,
+            checks.held_out,
+            url,
+            check_retriever(url),
+            describe_nodes(checks.nodes),
+        )
 
 
 def _index_folder(config: Config) -> Path:

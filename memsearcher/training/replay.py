@@ -1,28 +1,33 @@
 """Saved rollouts into the learner again, with no engine and no retriever."""
 
 import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from memsearcher.agent.protocol import Protocol
-from memsearcher.cluster import Cluster
-from memsearcher.errors import UserError
-from memsearcher.hub import model_folder
-from memsearcher.learning.checkpoints import step_folder
-from memsearcher.learning.export import is_merged, merge
+from memsearcher.agent.trajectory import Rollout
+from memsearcher.algorithm.group import Sample
+from memsearcher.datasets.trajectories import read_rollouts
+from memsearcher.inference.tokenizer import load_chat
+from memsearcher.learner.checkpoints import step_folder
+from memsearcher.learner.export import is_merged, merge
 from memsearcher.original.prompts import with_imported_texts
-from memsearcher.samplers.tokenizer import load_chat
-from memsearcher.training.card import write_card
-from memsearcher.training.checks import Checks
+from memsearcher.training.checkpoint_manager import CheckpointManager, last_whole_step
+from memsearcher.training.checks.preflight import Checks
 from memsearcher.training.config import Config
-from memsearcher.training.folder import claim_folder
-from memsearcher.training.group import describe, read_attempts
-from memsearcher.training.grpo import every_context, score
+from memsearcher.training.distributed.learner_group import LearnerGroup, restarting
 from memsearcher.training.hardware import Hardware
-from memsearcher.training.keeper import Keeper, last_whole_step
-from memsearcher.training.layout import WARM_START, rollout_files
-from memsearcher.training.learners import Learners, restarting
-from memsearcher.training.recorder import Recorder
-from memsearcher.training.stopping import interruptible, uninterrupted
+from memsearcher.training.logging import MetricsLogger
+from memsearcher.training.loop import run_grpo
+from memsearcher.training.model_card import write_card
+from memsearcher.training.run_folder import claim_folder
+from memsearcher.training.stopping import interruptible
+from memsearcher.training.timing import PhaseTimer
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.hub import model_folder
+from memsearcher.utils.ray_cluster import Cluster
+from memsearcher.utils.run_layout import WARM_START, rollout_files
 
 log = logging.getLogger(__name__)
 
@@ -59,19 +64,36 @@ def _learn(files: list[Path], config: Config, hardware: Hardware, protocol: Prot
     run = config.save_path
     steps = range((done := last_whole_step(run)) + 1, max(len(files), done) + 1)
     with (
-        Learners(config, hardware, protocol, start) as learners,
-        Recorder(config, steps) as recorder,
-        Keeper(config, run, learners, steps, config.save_every, lambda _: {}) as keeper,
+        LearnerGroup(config, hardware, protocol, start) as learners,
+        MetricsLogger(config, steps) as logger,
+        CheckpointManager(config, run, learners, steps, config.save_every, timer=logger.timer) as checkpoints,
     ):
         if done:
             learners.load(step_folder(run, done), done)
         if steps and config.learner.activation_checkpointing == "auto":
-            learners.rehearse(load_chat(start, protocol).max_context_tokens)
-        for step in steps:
-            groups = [score(*own, config) for own in read_attempts(files[step - 1])]
-            with uninterrupted():
-                with recorder.phase("learn"):
-                    report = learners.update(step, [every_context(group, config) for group in groups])
-                recorder.record(step, groups, describe(groups) | report)
-                keeper.finish(step)
+            learners.profile_memory(load_chat(start, protocol).max_context_tokens)
+        once = replace(config, rollout=replace(config.rollout, refill_rounds=0))  # The files hold the refilled groups.
+        run_grpo(once, steps, _SavedRollouts(files, learners, logger.timer), checkpoints, logger)
     return steps.stop - 1
+
+
+@dataclass(frozen=True)
+class _SavedRollouts:
+    """The loop's `Workers`, with files in place of a sampler."""
+
+    files: list[Path]
+    learners: LearnerGroup
+    timer: PhaseTimer
+
+    def roll_out(self, step: int) -> list[Rollout]:
+        return read_rollouts(self.files[step - 1])
+
+    def roll_out_more(self, count: int, label: str) -> list[Rollout]:
+        return []
+
+    def update(self, step: int, groups: Sequence[Sequence[Sample]]) -> dict[str, float]:
+        with self.timer.phase("learn"):
+            return self.learners.update(step, groups)
+
+    def sync_weights(self) -> None:
+        pass

@@ -4,23 +4,24 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from memsearcher.errors import UserError
-from memsearcher.files import write_record
-from memsearcher.learning.checkpoints import step_folder
-from memsearcher.learning.export import is_merged, merge
+from memsearcher.learner.checkpoints import step_folder
+from memsearcher.learner.export import is_merged, merge
 from memsearcher.training.batches import Batches
-from memsearcher.training.card import write_card
+from memsearcher.training.checkpoint_manager import CheckpointManager, last_whole_step, stored_progress
 from memsearcher.training.config import Config
-from memsearcher.training.crew import Crew
-from memsearcher.training.folder import check_inputs
-from memsearcher.training.grpo import run_grpo
+from memsearcher.training.distributed.learner_group import LearnerGroup, restarting
+from memsearcher.training.distributed.worker_group import WorkerGroup
 from memsearcher.training.held_out import HeldOut
-from memsearcher.training.keeper import Keeper, last_whole_step, stored_progress
-from memsearcher.training.layout import SUMMARY
-from memsearcher.training.learners import Learners, restarting
-from memsearcher.training.prepare import Setup, prepare
-from memsearcher.training.recorder import Recorder
-from memsearcher.training.sft import warm_start
+from memsearcher.training.logging import MetricsLogger
+from memsearcher.training.loop import run_grpo
+from memsearcher.training.model_card import write_card
+from memsearcher.training.prepare import prepare
+from memsearcher.training.run_folder import check_inputs
+from memsearcher.training.setup import Setup
+from memsearcher.training.sft.warm_start import warm_start
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.files import write_record
+from memsearcher.utils.run_layout import SUMMARY
 
 log = logging.getLogger(__name__)
 
@@ -52,26 +53,28 @@ def _train_from_checkpoint(config: Config, setup: Setup, start: Path) -> dict[st
     check_inputs(config, stored, inputs)
 
     with (
-        Learners(config, setup.hardware, setup.chat.protocol, start) as learners,
-        Crew(config, setup, start, learners) as crew,
-        Recorder(config, steps) as recorder,
-        Keeper(config, run, learners, steps, config.save_every, lambda step: batches.progress(step) | inputs) as keeper,
+        LearnerGroup(config, setup.hardware, setup.chat.protocol, start) as learners,
+        MetricsLogger(config, steps) as logger,
+        WorkerGroup(config, setup, start, learners, batches, logger.timer) as workers,
+        CheckpointManager(
+            config, run, learners, steps, config.save_every, lambda step: batches.progress(step) | inputs, logger.timer
+        ) as checkpoints,
     ):
-        held_out = HeldOut(config, setup, crew, keeper, recorder)
+        held_out = HeldOut(config, setup, workers, checkpoints, logger)
         before = held_out.evaluate(start, "before")
         if config.sft.steps:
             write_card(start)
         if done:
             log.info("Resuming after step %d of %d", done, last)
-        crew.go_on_from(done)
+        workers.resume_from(done)
         held_out.validate(done)
-        run_grpo(config, steps, batches, crew, keeper, recorder, held_out.validate)
+        run_grpo(config, steps, workers, checkpoints, logger, held_out.validate)
         if not is_merged(final):
             merge(final)
         after = held_out.evaluate(final, "after", load=True)
         write_card(final)
 
-    summary: dict[str, Any] = {"steps": last, "model": str(final), "best_step": keeper.best}
+    summary: dict[str, Any] = {"steps": last, "model": str(final), "best_step": checkpoints.best}
     for stage, result in (("before", before), ("after", after)):
         summary |= {f"{metric}_{stage}": result["mean"][metric] if result else None for metric in ("em", "f1")}
         summary[stage] = {part: result[part] for part in ("datasets", "mean") if result}

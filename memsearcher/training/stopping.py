@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_exponential
 
-from memsearcher.errors import UserError, WriteError
+from memsearcher.utils.errors import UserError, WriteError
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ def uninterrupted() -> Iterator[None]:
             raise KeyboardInterrupt
 
 
-def wait_out(action: Callable[[], T], outage: type[UserError], minutes: float) -> T:
+def retry_while(action: Callable[[], T], outage: type[UserError], minutes: float) -> T:
     """Try `action` at growing intervals, for as long as it raises `outage`, up to `minutes`."""
 
     def tell(state: Any) -> None:
@@ -61,7 +61,7 @@ def wait_out(action: Callable[[], T], outage: type[UserError], minutes: float) -
     return retrying(action)
 
 
-def write_patiently(path: Path, write: Callable[[], object], minutes: float) -> None:
+def write_with_retries(path: Path, write: Callable[[], object], minutes: float) -> None:
     """Wait for a full disk. `write` must change nothing when it fails."""
 
     def attempt() -> None:
@@ -70,7 +70,7 @@ def write_patiently(path: Path, write: Callable[[], object], minutes: float) -> 
         except OSError as error:
             raise WriteError.at(path, error) from error
 
-    wait_out(attempt, WriteError, minutes)
+    retry_while(attempt, WriteError, minutes)
 
 
 @contextmanager

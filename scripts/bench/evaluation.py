@@ -28,12 +28,13 @@ from aiohttp import web
 
 from memsearcher.agent.chat import Chat
 from memsearcher.agent.interfaces import Request
-from memsearcher.agent.loop import Agent
 from memsearcher.agent.parsing import format_call
+from memsearcher.agent.protocol_files import load_protocol
+from memsearcher.agent.runner import Agent
 from memsearcher.agent.trajectory import Passage, Reply
 from memsearcher.evaluation import CONCURRENCY
-from memsearcher.files import json_line
-from memsearcher.settings import load_protocol
+from memsearcher.original.rules import rules_of
+from memsearcher.utils.files import json_line
 
 THREADS = 30
 PASSAGE = '"Oslo"\n' + "A passage of about a hundred words. " * 17
@@ -93,7 +94,7 @@ def questions(count: int) -> Iterator[str]:
 def run_blocking(url: str, count: int, threads: int) -> float:
     """Questions a second."""
     client = BlockingClient(url)
-    agent, started = Agent(Chat(None, load_protocol("default")), client, client), time.monotonic()
+    agent, started = Agent(Chat(None, rules_of(load_protocol("default"))), client, client), time.monotonic()
     with ThreadPoolExecutor(threads) as pool:
         results = list(pool.map(lambda question: asyncio.run(agent.run(question)), questions(count)))
     assert [result.answer for result in results] == ["Oslo"] * count

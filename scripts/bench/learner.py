@@ -28,10 +28,12 @@ from learner_baseline import BaselineLearner
 from paper_shape import DEVICE, PASSAGES, PRECISION, PROMPT, QUESTION, REPLY, ROLLOUTS, SHAPES, write_model
 
 from memsearcher.agent.trajectory import Context
-from memsearcher.learning.advantages import group_advantages
-from memsearcher.learning.learner import Learner
-from memsearcher.learning.packing import Sample, Update, pack_update, split_updates
-from memsearcher.learning.settings import LearnerSettings, LossSettings
+from memsearcher.algorithm.advantages import group_advantages
+from memsearcher.algorithm.group import Sample
+from memsearcher.algorithm.settings import LossSettings
+from memsearcher.learner.learner import Learner
+from memsearcher.learner.packing import Update, pack_update, split_updates
+from memsearcher.learner.settings import LearnerSettings
 
 UPDATES = 4
 EXACT = LossSettings(clip=0.2, dual_clip=3.0, kl_coef=0.001, kl_clamp=10.0, entropy_coef=0.001, denominator="tokens")
@@ -91,7 +93,7 @@ def timed(model: Path, groups: Groups, run: Run, tokens: int, profile: bool) -> 
     arguments: Any = (model, settings_for(groups, run, tokens), DEVICE, PRECISION)
     learner = Learner(*arguments, with_reference=True) if run.loss else BaselineLearner(*arguments)
     if run.auto:
-        learner.rehearse(max(len(sample.context.token_ids) for group in groups for sample in group))
+        learner.profile_memory(max(len(sample.context.token_ids) for group in groups for sample in group))
     learner.update([groups[0][: None if DEVICE == "cuda" else 3]], run.loss or EXACT, 1.0)
     with torch.profiler.profile() if profile else nullcontext() as profiler:
         started = time.perf_counter()
@@ -113,7 +115,7 @@ def timed(model: Path, groups: Groups, run: Run, tokens: int, profile: bool) -> 
 def apart(function: Any, *arguments: Any) -> Any:
     """In a new process, so that each peak of memory is its own."""
     context = multiprocessing.get_context("forkserver")  # Whose children have imported all this already.
-    context.set_forkserver_preload(["memsearcher.learning.learner"])
+    context.set_forkserver_preload(["memsearcher.learner.learner"])
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, *arguments).result()
 

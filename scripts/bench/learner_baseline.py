@@ -13,12 +13,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
-from memsearcher.learning.attention import TREE_ATTENTION
-from memsearcher.learning.loss import grpo_terms
-from memsearcher.learning.model import load_model, shard
-from memsearcher.learning.packing import Sample, split_updates
-from memsearcher.learning.settings import LearnerSettings, LossSettings
-from memsearcher.learning.tree import PrefixTree
+from memsearcher.algorithm.group import Sample
+from memsearcher.algorithm.loss import grpo_terms
+from memsearcher.algorithm.settings import LossSettings
+from memsearcher.learner.attention import TREE_ATTENTION
+from memsearcher.learner.model import load_model, shard
+from memsearcher.learner.packing import split_updates
+from memsearcher.learner.settings import LearnerSettings
+from memsearcher.learner.tree import PrefixTree
 
 
 class FlatPack:

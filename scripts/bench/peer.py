@@ -20,9 +20,9 @@ from typing import Any
 from paper_shape import DEVICE, PRECISION, PROMPT, QUESTION, REPLY, ROLLOUTS, SHAPES, write_model
 
 from memsearcher.evaluation.row_log import read_log
-from memsearcher.files import json_line
-from memsearcher.samplers.tokenizer import load_chat
+from memsearcher.inference.tokenizer import load_chat
 from memsearcher.training.config import load_config
+from memsearcher.utils.files import json_line
 
 TRL = "trl==1.20.0"
 QUESTIONS = 8

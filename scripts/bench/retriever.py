@@ -31,7 +31,6 @@ from generated_vectors import DIM, write_vectors
 
 from memsearcher.agent.trajectory import Passage
 from memsearcher.datasets.selection import open_datasets
-from memsearcher.hub import model_folder
 from memsearcher.retrieval.build import build_index
 from memsearcher.retrieval.client import SearchClient
 from memsearcher.retrieval.compact import CompactIndex, recall
@@ -40,6 +39,7 @@ from memsearcher.retrieval.encoder import Encoder, EncoderSettings
 from memsearcher.retrieval.manifest import Manifest
 from memsearcher.retrieval.store import PassageStore, copy_passages
 from memsearcher.retrieval.vectors import VECTORS, FlatVectors, Matrix, flat_header
+from memsearcher.utils.hub import model_folder
 
 SMALL, BASE = "intfloat/e5-small-v2", "intfloat/e5-base-v2"
 CLIENTS = BATCH = 64

@@ -25,13 +25,14 @@ from paper_shape import DEVICE, PASSAGES, PRECISION, PROMPT, QUESTION, REPLY, RO
 
 from memsearcher.agent.chat import Chat
 from memsearcher.agent.interfaces import Completion, Request, Sampling
-from memsearcher.agent.loop import Agent
 from memsearcher.agent.parsing import format_call
+from memsearcher.agent.protocol_files import for_agent, load_protocol
+from memsearcher.agent.runner import Agent
 from memsearcher.agent.trajectory import Passage, StopReason, Trajectory
-from memsearcher.samplers.local import EngineSettings, open_sampler
-from memsearcher.samplers.tokenizer import load_chat
-from memsearcher.settings import for_agent, load_protocol
-from memsearcher.training.lockstep import Lockstep
+from memsearcher.inference.local import open_sampler
+from memsearcher.inference.settings import EngineSettings
+from memsearcher.inference.tokenizer import load_chat
+from memsearcher.training.distributed.lockstep import Lockstep
 
 AGENTS, QUESTIONS, LONG = ("memsearcher", "react"), 8, 20
 

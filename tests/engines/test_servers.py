@@ -13,9 +13,9 @@ from support.models import load_model, make_tokenizer, write_model
 from support.sglang_server import PRIVATE, sglang_server
 from transformers import AutoTokenizer
 
-from memsearcher.learning.checkpoints import save_checkpoint
+from memsearcher.agent.protocol_files import load_protocol
+from memsearcher.learner.checkpoints import save_checkpoint
 from memsearcher.retrieval.embedded import embedded_retriever
-from memsearcher.settings import load_protocol
 
 pytestmark = pytest.mark.engines
 

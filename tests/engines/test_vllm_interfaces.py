@@ -10,12 +10,12 @@ import pytest
 import torch
 from support.learning import make_learner
 
-from memsearcher.learning.footprint import transfer_buffer_bytes
-from memsearcher.samplers.local import EngineSettings
-from memsearcher.samplers.vllm import VLLMSampler, engine_arguments
-from memsearcher.training import vllm_transfer
-from memsearcher.training.rank import Location
-from memsearcher.training.weight_sync import SeparateGPUSync, SharedGPUSync
+from memsearcher.inference.settings import EngineSettings
+from memsearcher.inference.vllm import VLLMSampler, engine_arguments
+from memsearcher.learner.footprint import transfer_buffer_bytes
+from memsearcher.training.distributed import vllm_transfer
+from memsearcher.training.distributed.rank import Location
+from memsearcher.training.distributed.weight_sync import ColocatedSync, SeparateGPUSync
 
 pytestmark = pytest.mark.engines
 
@@ -71,7 +71,7 @@ def test_a_gpu_s_engine_needs_no_nvcc_and_takes_the_card_s_limits(monkeypatch, t
     assert [limits[options["usage_context"]] for limits in arguments.get_batch_defaults(2)] == [16_384, 1024]
 
 
-@pytest.mark.parametrize("route", [SharedGPUSync, SeparateGPUSync])
+@pytest.mark.parametrize("route", [ColocatedSync, SeparateGPUSync])
 def test_the_sync_calls_methods_that_the_engine_has(route, fits_the_engine):
     rollouts = Mock()
     sync = route(Mock(), rollouts)

@@ -7,11 +7,13 @@ from support.commands import ROOT, addresses_in, read_jsonl, write_jsonl
 from support.models import write_family
 from support.world import QUESTIONS
 
-from memsearcher.learning.packing import Sample
+from memsearcher.algorithm.group import Sample
+from memsearcher.training.batches import Batches
 from memsearcher.training.config import load_config
-from memsearcher.training.crew import Crew
-from memsearcher.training.learners import Learners
+from memsearcher.training.distributed.learner_group import LearnerGroup
+from memsearcher.training.distributed.worker_group import WorkerGroup
 from memsearcher.training.prepare import prepare
+from memsearcher.training.timing import PhaseTimer
 
 pytestmark = pytest.mark.engines
 
@@ -35,26 +37,28 @@ def test_each_sync_brings_vllm_to_the_learner_s_weights(
     config = load_config([*ENGINES, *settings, "rollout.group_size=2", "learner.learning_rate=3e-3"])
 
     def roll_out(step):
-        """Groups in which one attempt is rewarded, and the largest gap between vLLM and the learner on them."""
+        """Groups in which one trajectory is rewarded, and the largest gap between vLLM and the learner on them."""
         groups = [
             [Sample(trajectory.turns[0].context, advantage) for trajectory, advantage in zip(own, (1, -1), strict=True)]
-            for own in crew.collect(crew.begin(setup.questions, str(step)))
+            for _, own in workers.roll_out(step + 1)
         ]
         samples = [sample for group in groups for sample in group]
-        pairs = zip(samples, learners.call("logprobs", samples), strict=True)
+        pairs = zip(samples, learners.logprobs(samples), strict=True)
         return groups, max(abs(a - b) for s, own in pairs for a, b in zip(s.context.logprobs, own, strict=True))
 
     with (
         prepare(config) as setup,
-        Learners(config, setup.hardware, setup.chat.protocol, setup.model) as learners,
-        Crew(config, setup, setup.model, learners) as crew,
+        LearnerGroup(config, setup.hardware, setup.chat.protocol, setup.model) as learners,
+        WorkerGroup(
+            config, setup, setup.model, learners, Batches(setup.questions, 3, 0, 0, {}), PhaseTimer()
+        ) as workers,
     ):
         groups, gap = roll_out(0)
         assert gap < 1e-3
         for step in (1, 2):
-            crew.learn(step, groups)
+            workers.update(step, groups)
             _, before = roll_out(step)
-            crew.sync()
+            workers.sync_weights()
             groups, after = roll_out(step)
             print(f"step {step}: largest gap {before:.2g} before the sync and {after:.2g} after it")
             assert before > 1e-2 and after < 1e-3

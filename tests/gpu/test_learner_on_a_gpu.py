@@ -24,12 +24,13 @@ from support.models import FAMILIES, load_model, plain_logprobs, write_family, w
 
 from memsearcher.agent.interfaces import Request, Sampling
 from memsearcher.agent.trajectory import Context
-from memsearcher.learning import attention
-from memsearcher.learning.checkpoints import load_checkpoint, save_checkpoint
-from memsearcher.learning.export import merge
-from memsearcher.learning.learner import Learner
-from memsearcher.learning.packing import Sample
-from memsearcher.samplers.local import EngineSettings, open_sampler
+from memsearcher.algorithm.group import Sample
+from memsearcher.inference.local import open_sampler
+from memsearcher.inference.settings import EngineSettings
+from memsearcher.learner import attention
+from memsearcher.learner.checkpoints import load_checkpoint, save_checkpoint
+from memsearcher.learner.export import merge
+from memsearcher.learner.learner import Learner
 
 DEVICE = os.environ.get("MEMSEARCHER_TEST_DEVICE", "cuda")
 
@@ -109,11 +110,11 @@ def test_the_transformers_sampler_agrees_with_the_learner(tiny_model):
 def test_layers_are_recomputed_as_the_card_fills_up(tmp_path):
     model = write_model(tmp_path, hidden_size=512, intermediate_size=8192, num_hidden_layers=24)
     learner = new_learner(model, activation_checkpointing="auto", micro_batch_tokens=16384)
-    learner.rehearse(2048)
+    learner.profile_memory(2048)
     assert learner.recomputation.count == 0
 
     taken = torch.empty(torch.cuda.mem_get_info()[0] - 20 * 10**9, dtype=torch.uint8, device="cuda")
-    learner.rehearse(2048)
+    learner.profile_memory(2048)
     assert 0 < learner.recomputation.count < 24
     assert learner.update([[make_sample(2000, 1.0, seed) for seed in range(16)]], LOSS, 1.0)["updates"] == 1
     del taken

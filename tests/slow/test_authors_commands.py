@@ -15,11 +15,11 @@ from support import look_alike
 from support.commands import ROOT, environment, free_port, read_jsonl, results_in, run, running_server
 from support.sglang_server import sglang_server
 
+from memsearcher.agent.protocol_files import load_protocol
 from memsearcher.datasets.benchmarks import BENCHMARKS
-from memsearcher.files import read_record
+from memsearcher.inference.tokenizer import load_chat
 from memsearcher.original.prompts import stored_file
-from memsearcher.samplers.tokenizer import load_chat
-from memsearcher.settings import load_protocol
+from memsearcher.utils.files import read_record
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 

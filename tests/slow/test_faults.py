@@ -11,7 +11,7 @@ import pytest
 from support.commands import MEMSEARCHER, free_port, read_jsonl, run, running_server
 from support.runs import RANK, RETRIEVER, SHORT, WORKER, Trainer, assert_same_training, before_grpo
 
-from memsearcher.learning.checkpoints import saved_steps
+from memsearcher.learner.checkpoints import saved_steps
 
 pytestmark = pytest.mark.slow
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 import torch
 
 from memsearcher.agent.trajectory import Context
-from memsearcher.learning.learner import Learner
-from memsearcher.learning.packing import Sample
-from memsearcher.learning.settings import LearnerSettings, LossSettings
+from memsearcher.algorithm.group import Sample
+from memsearcher.algorithm.settings import LossSettings
+from memsearcher.learner.learner import Learner
+from memsearcher.learner.settings import LearnerSettings
 from support.models import VOCABULARY, load_model, plain_logprobs
 
 # Large side terms, so that a mistake in one shows in the gradient.

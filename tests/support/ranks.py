@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from memsearcher.learning.checkpoints import load_checkpoint, save_checkpoint
-from memsearcher.settings import load_protocol
+from memsearcher.agent.protocol_files import load_protocol
+from memsearcher.learner.checkpoints import load_checkpoint, save_checkpoint
 from support.learning import LOSS, learner_gradient, make_learner, make_sample, random_tree, uneven_groups, weights_of
 
 
@@ -26,7 +26,7 @@ def trees():
 def several_steps(model):
     """Only the last few samples have an advantage, so the ranks have unequal work for the old policy."""
     learner = make_learner(model, contexts_per_update=5, micro_batch_tokens=30, activation_checkpointing="auto")
-    learner.rehearse(64)
+    learner.profile_memory(64)
     learner.update([[make_sample(7, float(n > 1), 5 * g + n) for n in range(5)] for g in range(3)], LOSS, 1.0)
     return weights_of(learner)
 

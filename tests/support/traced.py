@@ -17,14 +17,14 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from memsearcher.learning import attention
-from memsearcher.learning.footprint import estimate
-from memsearcher.learning.learner import Learner
-from memsearcher.learning.packing import largest_pack
-from memsearcher.learning.recomputation import GPU_SHARE, fewest_recomputed
-from memsearcher.learning.scorers import token_logprobs
+from memsearcher.demo.model import write_demo
+from memsearcher.learner import attention
+from memsearcher.learner.footprint import estimate
+from memsearcher.learner.learner import Learner
+from memsearcher.learner.packing import largest_pack
+from memsearcher.learner.recomputation import GPU_SHARE, fewest_recomputed
+from memsearcher.learner.scorers import token_logprobs
 from memsearcher.training.config import load_config
-from memsearcher.training.demo import write_demo
 
 FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size".split()
 SHAPES = {  # From the models' own configs: the family, those fields, and whether the head is tied.
@@ -79,7 +79,7 @@ def trace(recipe, folder):
     )
     stand_ins = {"load_model": load, "packing_fault": lambda *_: None, "init_device_mesh": lambda *_: mesh}
     with (
-        patch.multiple("memsearcher.learning.learner", **stand_ins),
+        patch.multiple("memsearcher.learner.learner", **stand_ins),
         patch.object(dist, "broadcast_object_list"),
         patch.object(attention, "choose_kernel", return_value=attention._varlen if on_gpus else attention._sdpa),
         patch.object(torch.nn.Module, "to", lambda module, *_, **__: module),  # peft would, but fakes cannot move.

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from memsearcher.agent.chat import Chat
 from memsearcher.agent.interfaces import Completion
-from memsearcher.agent.loop import Agent
+from memsearcher.agent.protocol_files import load_protocol
+from memsearcher.agent.runner import Agent
 from memsearcher.agent.trajectory import Passage
-from memsearcher.settings import load_protocol
+from memsearcher.original.rules import rules_of
 from support.commands import write_jsonl
 from support.models import make_tokenizer
 
@@ -29,7 +30,7 @@ def write_corpus(path):
 
 
 def make_chat(protocol="default", **changes):
-    return Chat(make_tokenizer(), replace(load_protocol(protocol), **changes))
+    return Chat(make_tokenizer(), rules_of(replace(load_protocol(protocol), **changes)))
 
 
 class ScriptedSampler:

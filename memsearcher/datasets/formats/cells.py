@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from memsearcher.errors import UserError
+from memsearcher.utils.errors import UserError
 
 MAX_TITLE_ROWS = 50
 

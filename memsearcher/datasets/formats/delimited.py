@@ -8,7 +8,7 @@ from typing import Any
 
 from memsearcher.datasets.formats.cells import MAX_TITLE_ROWS, is_header, no_header, title_likeness, under_header
 from memsearcher.datasets.formats.text import MAX_ROW_CHARS, decoded, numbered_lines, open_text, too_large
-from memsearcher.errors import UserError
+from memsearcher.utils.errors import UserError
 
 _SEPARATORS = "\t,;|"
 

@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 from memsearcher.datasets.formats.cells import column_name
 from memsearcher.datasets.formats.text import MAX_DEPTH, MAX_ROW_CHARS, is_unicode, not_utf8, open_text, too_large
-from memsearcher.errors import UserError
+from memsearcher.utils.errors import UserError
 
 _WRAPPERS = ("data", "questions", "rows", "examples", "items", "records")
 _CHUNK_CHARS = 262_144

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from memsearcher.errors import UserError
+from memsearcher.utils.errors import UserError
 
 
 def read(path: Path) -> Iterator[tuple[str, Any]]:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from memsearcher.errors import UserError
+from memsearcher.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 

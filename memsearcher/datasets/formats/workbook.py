@@ -18,7 +18,7 @@ from memsearcher.datasets.formats.cells import (
     title_likeness,
     under_header,
 )
-from memsearcher.errors import UserError
+from memsearcher.utils.errors import UserError
 
 MAX_UNPACKED_BYTES = 500_000_000  # All of a workbook's texts are held in memory.
 

@@ -1,0 +1,61 @@
+"""What a person is shown of a trajectory: its thoughts, searches and memories."""
+
+import difflib
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from memsearcher.agent.trajectory import Passage, Reply, Search
+
+_MIN_KEPT = 3  # Fewer words in a row mostly match by chance, and would cut a rewritten sentence into shreds.
+
+
+@dataclass(frozen=True)
+class Event:
+    turn: int  # From 1.
+    kind: Literal["thought", "search", "bad_call", "memory"]
+    text: str  # The thought, the query, what was wrong with the call, or the whole new memory.
+    passages: tuple[Passage, ...] = ()  # What a search found.
+
+    def __str__(self) -> str:
+        found = "".join(f"\n    {passage.title or passage.id}" for passage in self.passages)
+        return f"{self.turn}. {self.kind.replace('_', ' ').capitalize()}: {' '.join(self.text.split())}{found}"
+
+
+def as_event(turn: int, part: Reply | Search | str) -> Event | None:
+    """Text is a new memory."""
+    match part:
+        case Reply(text=text):
+            prose = re.sub(r"<(tool_call|memory)>.*?</\1>|</?think>", " ", text, flags=re.DOTALL).strip()
+            return Event(turn, "thought", prose) if prose else None
+        case Search(error=None):
+            return Event(turn, "search", part.query or "", tuple(part.passages))
+        case Search():
+            return Event(turn, "bad_call", part.error or "")
+        case _:
+            return Event(turn, "memory", part)
+
+
+def event_fields(event: Event, memory_before: str) -> dict[str, Any]:
+    """As JSON, for the pages and the server's clients."""
+    fields = vars(event) | {"passages": list(map(passage_fields, event.passages))}
+    return fields | ({"diff": _diff(memory_before, event.text)} if event.kind == "memory" else {})
+
+
+def passage_fields(passage: Passage) -> dict[str, str]:
+    return {"id": passage.id, "title": passage.title, "text": passage.text}
+
+
+def _diff(before: str, after: str) -> list[tuple[str, str]]:
+    """Runs of words, each "kept", "dropped" or "added"."""
+    old, new = (re.findall(r"\s*(?:\w+|\S)", text) for text in (before, after))
+    matcher = difflib.SequenceMatcher(None, [word.strip() for word in old], [word.strip() for word in new])
+    runs = []
+    old_end = end = 0
+    for old_start, start, size in matcher.get_matching_blocks():  # The last is empty, at the end of both.
+        at_an_edge = old_start in (0, len(old) - size) or start in (0, len(new) - size)
+        if size >= _MIN_KEPT or at_an_edge:
+            runs += [("dropped", "".join(old[old_end:old_start])), ("added", "".join(new[end:start]))]
+            runs.append(("kept", "".join(new[start : start + size])))
+            old_end, end = old_start + size, start + size
+    return [run for run in runs if run[1]]

@@ -1,0 +1,57 @@
+"""The part of a protocol that is code: how messages are framed, and how replies are read."""
+
+from typing import Any
+
+from memsearcher.agent import parsing
+from memsearcher.agent.protocol import Protocol
+from memsearcher.agent.trajectory import Search
+
+START, END = "<|im_start|>", "<|im_end|>"
+BREAK = "\ufdd0"  # Marks where a spelling of a control token is kept apart. Unicode reserves it for internal use.
+
+_ZERO_WIDTH_SPACE = "\u200b"
+
+
+class Rules:
+    """`rules: standard`. `original.rules` has the authors' own."""
+
+    cut_token: str | None = None  # A stop that leaves its reply unfinished.
+    # For a server whose tokenizer is not at hand:
+    needs_tokenizer = True
+    stop_text = END
+    control_starts: tuple[str, ...] = ("<|",)
+
+    def __init__(self, protocol: Protocol) -> None:
+        self.protocol = protocol
+
+    def tokenizer_fault(self, tokenizer: Any) -> str | None:
+        if tokenizer.chat_template:
+            return None
+        return "has no chat template. Use an instruction-tuned model, or add chat_template.jinja."
+
+    def render(self, tokenizer: Any, messages: list[dict[str, str]]) -> str:
+        if tokenizer is None:
+            return "".join(f"{START}{m['role']}\n{m['content']}{END}\n" for m in messages) + f"{START}assistant\n"
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+
+    def for_server(self, text: str, automatic_start: str | None) -> str:
+        """For a server that encodes it, where only an invisible character can keep a spelling apart.
+
+        `automatic_start` is what the tokenizer puts before any text, or None if there is no tokenizer here.
+        """
+        return text.removeprefix(automatic_start or "").replace(BREAK, _ZERO_WIDTH_SPACE)
+
+    def show(self, search: Search, passages: str) -> str:
+        return f"Error: {search.error}." if search.error else passages
+
+    def calls(self, reply: str) -> list[str]:
+        return parsing.blocks(reply, "tool_call")
+
+    def parse_call(self, call: str) -> tuple[str, int]:
+        return parsing.parse_call(call, self.protocol)
+
+    def memory(self, reply: str) -> str | None:
+        return parsing.parse_memory(reply)
+
+    def answer(self, reply: str) -> str | None:
+        return parsing.parse_answer(reply)

@@ -1,0 +1,103 @@
+"""The memory agent, and the baselines that it is compared with. Their prompts are in `configs/agent/`."""
+
+import re
+
+from memsearcher.agent.episode import Episode
+from memsearcher.agent.parsing import without_thoughts
+from memsearcher.agent.protocol import MAX_GATHERED_SEARCHES
+from memsearcher.agent.trajectory import Passage, StopReason, Trajectory
+
+
+async def memsearcher(episode: Episode) -> Trajectory:
+    """Each turn is a fresh context. Only the memory reaches the next one."""
+    protocol, memory = episode.protocol, ""
+    for turn in range(1, protocol.max_turns + 1):
+        episode.begin_turn()
+        action = await episode.ask(memory=memory)
+        if not (calls := episode.calls_in(action)):
+            return episode.answer(action)
+        if turn == protocol.max_turns and not episode.search_on_last_turn:
+            break
+
+        await episode.call_tools(calls)
+        update = await episode.show_results()
+        if (written := episode.memory_in(update)) is not None:
+            memory = episode.remember(written)
+        elif protocol.missing_memory == "stop":
+            return episode.stop(StopReason.NO_MEMORY if update.ended else StopReason.REPLY_CUT)
+        elif protocol.missing_memory == "clear":
+            memory = ""
+    return episode.stop(StopReason.OUT_OF_TURNS)
+
+
+async def direct(episode: Episode) -> Trajectory:
+    """No search."""
+    episode.begin_turn()
+    return episode.answer(await episode.ask())
+
+
+async def rag(episode: Episode) -> Trajectory:
+    """One search, for the question."""
+    episode.begin_turn()
+    return episode.answer(await episode.ask(passages=await _search(episode, episode.question)))
+
+
+async def react(episode: Episode) -> Trajectory:
+    """The same tool, with no memory: every thought and passage stays in one growing context."""
+    episode.begin_turn()
+    action = await episode.ask()
+    turns_left = episode.protocol.max_turns - 1
+    while calls := episode.calls_in(action):
+        if not turns_left:
+            return episode.stop(StopReason.OUT_OF_TURNS)
+        turns_left -= 1
+        await episode.call_tools(calls)
+        episode.begin_turn(with_history=True)
+        action = await episode.show_results(prefilled=True)
+    return episode.answer(action)
+
+
+async def iter_retgen(episode: Episode) -> Trajectory:
+    """Iter-RetGen: answer from one search, then search for the question with that answer, and answer afresh."""
+    draft = ""
+    for _ in range(episode.protocol.max_turns):
+        episode.begin_turn()
+        reply = await episode.ask(passages=await _search(episode, f"{episode.question} {draft}"))
+        draft = without_thoughts(reply.text)
+    return episode.answer(reply)
+
+
+async def ircot(episode: Episode) -> Trajectory:
+    """IRCoT: keep one new sentence of reasoning a turn, and search for it. Passages pile up, to a limit."""
+    protocol = episode.protocol
+    gathered: dict[str, Passage] = {}
+    reasoning = sentence = ""
+    for turn in range(1, protocol.max_turns + 1):
+        episode.begin_turn()
+        gathered |= {passage.id: passage for passage in await _search(episode, sentence or episode.question)}
+        passages = list(gathered.values())[: MAX_GATHERED_SEARCHES * protocol.default_top_n]
+        reply = await episode.ask(reasoning, passages)
+        sentence = _first_sentence(without_thoughts(reply.text).strip().removeprefix(reasoning))
+        if not sentence or "\\boxed" in sentence or (turn == protocol.max_turns and episode.answer_in(reply)):
+            return episode.answer(reply)
+        reasoning = episode.remember(f"{reasoning} {sentence}".strip())
+    return episode.stop(StopReason.OUT_OF_TURNS)
+
+
+STRATEGIES = {
+    "memsearcher": memsearcher,
+    "react": react,
+    "rag": rag,
+    "direct": direct,
+    "ircot": ircot,
+    "iter-retgen": iter_retgen,
+}
+
+
+async def _search(episode: Episode, query: str) -> list[Passage]:
+    return await episode.search(query.strip()[: episode.protocol.max_query_chars], episode.protocol.default_top_n)
+
+
+def _first_sentence(text: str) -> str:
+    """A full stop after an initial, a title such as Dr. or a list's number does not end it."""
+    return re.split(r"(?<=[^\sA-Z]{2}[.!?])\s|(?<=[A-Z]{2}[.!?])\s|\n", text.strip(), maxsplit=1)[0].strip()

@@ -1,0 +1,86 @@
+"""From folders of either kind to one page."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from plotly.offline import get_plotlyjs
+
+from memsearcher.evaluation import folder as evaluation
+from memsearcher.evaluation.report.contents import describe_evaluation, describe_run
+from memsearcher.evaluation.rescoring import compare
+from memsearcher.utils import run_layout as layout
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.files import write_text
+from memsearcher.utils.pages import page
+from memsearcher.utils.text import encodable
+
+log = logging.getLogger(__name__)
+
+REPORT = "report.html"
+MAX_TRAJECTORIES = 1000  # In the whole page.
+
+
+def write_report(folders: Sequence[Path], output: Path | None = None) -> Path:
+    """Several folders are compared. The page goes into the first, unless `output` names a file."""
+    if output and output.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"{output} is not the name of a page. Give --output a name that ends in .html.")
+    named = _names(folders)
+    runs = {name: folder for name, folder in named.items() if _is_run(folder)}
+    evaluations = (
+        {} if len(named) > 1 or not runs else _stages(folders[0], {"before": "before GRPO", "after": "after GRPO"})
+    )
+    for name, folder in named.items() if not evaluations else ():
+        evaluations |= _stages(folder, {"after": name}) if name in runs else {name: folder}
+    try:
+        share = MAX_TRAJECTORIES // max(len(evaluations), 1)
+        data = {
+            "runs": [describe_run(folder) | {"name": name} for name, folder in runs.items()],
+            "evaluations": [
+                describe_evaluation(folder, share) | {"name": name} for name, folder in evaluations.items()
+            ],
+            "differences": _differences(evaluations),
+        }
+    except (LookupError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"The results in {', '.join(named)} are not as they were saved ({error!r}). Restore them."
+        ) from error
+    output = output or folders[0] / REPORT
+    write_text(output, page(encodable(f"MemSearcher: {' and '.join(named)}"), "report", data, get_plotlyjs()))
+    return output
+
+
+def _names(folders: Sequence[Path]) -> dict[str, Path]:
+    """As much of each path as tells them apart."""
+    paths = [folder.resolve() for folder in folders]
+    shared = os.path.commonpath([path.parent for path in paths])
+    return {str(path.relative_to(shared)): path for path in paths}
+
+
+def _is_run(folder: Path) -> bool:
+    if (folder / evaluation.SETTINGS).is_file():
+        if not (folder / evaluation.SUMMARY).is_file():
+            raise UserError(f"The evaluation in {folder} has not ended. Wait for it, or run its command again.")
+        return False
+    if not (folder / layout.METRICS).is_file():
+        raise UserError(f"{folder} holds no results. Give a run's save_path, or the --out of `memsearcher eval`.")
+    return True
+
+
+def _stages(run: Path, names: dict[str, str]) -> dict[str, Path]:
+    folders = {name: run / layout.EVALUATION / stage for stage, name in names.items()}
+    return {name: folder for name, folder in folders.items() if (folder / evaluation.SUMMARY).is_file()}
+
+
+def _differences(evaluations: dict[str, Path]) -> list[dict[str, Any]]:
+    """Of each evaluation from the first."""
+    found = []
+    for name, folder in list(evaluations.items())[1:]:
+        try:
+            results = list(compare(next(iter(evaluations.values())), folder).items())
+            found.append({"name": name, "results": results if len(results) > 2 else results[:1]})
+        except UserError as error:
+            log.warning("%s", error)
+    return found

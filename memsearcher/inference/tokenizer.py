@@ -1,0 +1,46 @@
+"""A model's chat format, from the files beside its weights."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from memsearcher.agent.chat import Chat
+from memsearcher.agent.protocol import Protocol
+from memsearcher.original.rules import rules_of
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.hub import has_tokenizer
+
+
+def load_chat(model: Path, protocol: Protocol, window: int | None = None) -> Chat:
+    """Reads no weights, so it also serves to check a model early. `window` is a server's, or else the model's own."""
+    from jinja2 import TemplateError
+    from transformers import AutoTokenizer
+
+    if not has_tokenizer(model):
+        raise UserError(f"{model} has no tokenizer. Copy the start model's tokenizer files into it.")
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(f"The tokenizer in {model} cannot be loaded ({error!r:.200}). Fetch it again.") from error
+    if fault := (rules := rules_of(protocol)).tokenizer_fault(tokenizer):
+        raise UserError(f"{model} {fault}")
+    stop_ids = _read_json(model / "generation_config.json").get("eos_token_id") or []
+    config = _read_json(model / "config.json")
+    window = window or (config.get("text_config") or config).get("max_position_embeddings")
+    try:
+        chat = Chat(tokenizer, rules, stop_ids if isinstance(stop_ids, list) else [stop_ids], window)
+    except TemplateError as error:
+        raise UserError(
+            f"The chat template of {model} refuses the protocol's messages ({error}). "
+            "If it has no system role, move the protocol's system text into its user text."
+        ) from error
+    if chat.fixed_tokens + protocol.max_reply_tokens > chat.window:
+        raise UserError(
+            f"The protocol '{protocol.name}' needs {chat.fixed_tokens + protocol.max_reply_tokens} tokens for its "
+            f"prompt and one reply, but {model} takes {window}. Use a shorter protocol, such as 'brief'."
+        )
+    return chat
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes()) if path.is_file() else {}

@@ -1,0 +1,171 @@
+"""A batching sampler with a KV cache, on transformers alone: the default where vLLM is not installed."""
+
+import asyncio
+import random
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from memsearcher.agent.interfaces import Completion, Request, Sampling
+from memsearcher.inference.settings import EngineSettings
+from memsearcher.utils.errors import EngineError
+
+_BATCH_TOKENS = 32_768  # Bounds the KV cache: rows times the longest that any can grow.
+_QUIET_SECONDS = 0.004  # A batch starts once no request has come for this long.
+
+_Waiting = tuple[Request, asyncio.Future[Completion]]
+
+
+class TransformersSampler:
+    def __init__(self, settings: EngineSettings) -> None:
+        model: Any = AutoModelForCausalLM.from_pretrained(settings.model, dtype=getattr(torch, settings.precision))
+        self._model = model.to(settings.device).requires_grad_(False)
+        self._thread = ThreadPoolExecutor(1)
+        self._waiting: list[_Waiting] = []
+        self._worker: asyncio.Task[None] | None = None
+
+    async def sample(self, request: Request) -> Completion:
+        future = asyncio.get_running_loop().create_future()
+        self._waiting.append((request, future))
+        if self._worker is None or self._worker.done():
+            self._worker = asyncio.create_task(self._work())
+        completion: Completion = await future
+        return completion
+
+    async def load_weights(self, folder: Path) -> None:
+        """Through transformers, which renames and fuses some models' weights as it loads them."""
+        fresh, report = type(self._model).from_pretrained(
+            folder, config=self._model.config, dtype=self._model.dtype, output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise EngineError(f"{folder} lacks the weight {missing[0]}. It must hold the whole model.")
+        self._model.load_state_dict(fresh.state_dict())
+
+    def close(self) -> None:
+        self._waiting.clear()
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    async def _work(self) -> None:
+        while self._waiting:
+            seen = 0
+            while seen < len(self._waiting) < 4096:
+                seen = len(self._waiting)
+                await asyncio.sleep(_QUIET_SECONDS)
+            if batch := self._next_batch():
+                await self._run(batch)
+        torch.cuda.empty_cache()  # A learner on the same GPU counts on that memory.
+
+    def _next_batch(self) -> list[_Waiting]:
+        """The oldest request, and those nearest to it in length, so that little of the batch is padding."""
+        self._waiting = [entry for entry in self._waiting if not entry[1].cancelled()]
+        if not self._waiting:
+            return []
+        oldest = self._waiting[0][0]
+        alike = [entry for entry in self._waiting if entry[0].sampling == oldest.sampling]
+        batch: list[_Waiting] = []
+        width = 0
+        for entry in sorted(alike, key=lambda entry: abs(len(entry[0].prompt_ids) - len(oldest.prompt_ids))):
+            width = max(width, len(entry[0].prompt_ids) + entry[0].max_tokens)
+            if batch and width * (len(batch) + 1) > _BATCH_TOKENS:
+                break
+            batch.append(entry)
+        taken = {future for _, future in batch}
+        self._waiting = [entry for entry in self._waiting if entry[1] not in taken]
+        return batch
+
+    async def _run(self, batch: list[_Waiting]) -> None:
+        loop = asyncio.get_running_loop()
+
+        def resolve(row: int, completion: Completion) -> None:
+            if not batch[row][1].done():
+                batch[row][1].set_result(completion)
+
+        def finish(row: int, completion: Completion) -> None:
+            loop.call_soon_threadsafe(resolve, row, completion)
+
+        def is_wanted(row: int) -> bool:
+            return not batch[row][1].cancelled()
+
+        try:
+            requests = [request for request, _ in batch]
+            await loop.run_in_executor(self._thread, _decode, self._model, requests, finish, is_wanted)
+        except Exception as error:
+            for _, future in batch:
+                if not future.done():
+                    future.set_exception(EngineError(f"The transformers sampler failed: {error!r}"))
+
+
+@torch.inference_mode()
+def _decode(
+    model: Any, requests: list[Request], finish: Callable[[int, Completion], None], is_wanted: Callable[[int], bool]
+) -> None:
+    """Equal prompts are read once. A row is handed back, and leaves the batch, as soon as it ends or is cancelled."""
+
+    def tensor(values: Any) -> Tensor:
+        return torch.tensor(values, device=model.device)
+
+    prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(request.prompt_ids for request in requests))}
+    width = max(map(len, prompts))
+    token_ids = tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts])
+    mask = tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+    positions = (mask.cumsum(dim=1) - 1).clamp(min=0)
+    output = model(token_ids, attention_mask=mask, position_ids=positions, use_cache=True, logits_to_keep=1)
+    cache = output.past_key_values
+    rows = tensor([prompts[request.prompt_ids] for request in requests])
+    cache.reorder_cache(rows)
+    logits, mask = output.logits[rows, -1], mask[rows]
+
+    completions = [Completion([], []) for _ in requests]
+    rngs = [random.Random(request.seed) for request in requests]  # So a sample does not depend on its batch.
+    running = list(range(len(requests)))
+    while True:
+        tokens, logprobs = _choose(logits, requests[0].sampling, tensor([rngs[index].random() for index in running]))
+        kept = []
+        for row, (index, token, logprob) in enumerate(zip(running, tokens.tolist(), logprobs.tolist(), strict=True)):
+            request, completion = requests[index], completions[index]
+            completion.token_ids.append(token)
+            completion.logprobs.append(logprob)
+            if token in request.stop_ids or len(completion.token_ids) == request.max_tokens:
+                finish(index, completion)
+            elif is_wanted(index):
+                kept.append(row)
+        if not kept:
+            return
+        if len(kept) < len(running):
+            running, rows = [running[row] for row in kept], tensor(kept)
+            cache.reorder_cache(rows)
+            tokens, mask = tokens[rows], mask[rows]
+        positions = mask.sum(dim=1, keepdim=True)
+        mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+        output = model(
+            tokens[:, None], attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True
+        )
+        logits = output.logits[:, -1]
+
+
+def _choose(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """[rows, vocabulary] logits and [rows] uniform draws, to each row's token and its log-probability."""
+    logprobs = (logits.float() / (sampling.temperature or 1.0)).log_softmax(dim=-1)
+    if logprobs.isnan().any():
+        raise FloatingPointError("the model's output is not finite")
+    if sampling.temperature == 0:
+        tokens = logprobs.argmax(dim=-1, keepdim=True)
+    elif sampling.top_k or sampling.top_p < 1:
+        best, best_ids = logprobs.topk(min(sampling.top_k or logprobs.shape[-1], logprobs.shape[-1]))
+        shares = best.softmax(dim=-1)
+        shares[shares.cumsum(dim=-1) - shares >= sampling.top_p] = 0
+        tokens = best_ids.gather(-1, _draw(shares, draws))
+    else:
+        tokens = _draw(logprobs.exp(), draws)
+    return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0]
+
+
+def _draw(shares: Tensor, draws: Tensor) -> Tensor:
+    """The first index at which each row's running total reaches its draw: [rows, 1]."""
+    totals = shares.cumsum(dim=-1)
+    return torch.searchsorted(totals, (draws[:, None] * totals[:, -1:]).clamp(min=1e-30))

@@ -1,0 +1,175 @@
+"""Sharded checkpoints, which any number of ranks can load.
+
+RUN/global_step_N/actor/
+    *.distcp, .metadata     float32 weights and optimiser state, by torch.distributed.checkpoint
+    checkpoint.json         the precision, the LoRA scaling, each shard's size and checksum, and the run's progress
+    protocol.json, config.yaml
+    huggingface/            the start model's config and tokenizer files, as they were
+"""
+
+import json
+import pickle
+import re
+import shutil
+import zlib
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from safetensors import SafetensorError
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+from memsearcher.agent.protocol import Protocol
+from memsearcher.utils.errors import UserError, WriteError
+from memsearcher.utils.files import flush_to_disk, read_record, write_record
+
+if TYPE_CHECKING:
+    from memsearcher.learner.learner import Learner
+
+ACTOR = "actor"
+MANIFEST = "checkpoint.json"
+MODEL_FILES = "huggingface"
+PARTIAL = f".{ACTOR}.partial"
+
+_MODEL_FILE_PATTERNS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "*processor_config.json",
+    "vocab.*",
+    "merges.txt",
+)
+
+
+def step_folder(run: Path, step: int) -> Path:
+    return run / f"global_step_{step}"
+
+
+def saved_steps(run: Path) -> list[int]:
+    matches = (re.fullmatch(r"global_step_(\d+)", folder.parent.name) for folder in run.glob(f"*/{ACTOR}"))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def save_checkpoint(
+    folder: Path, learner: "Learner", protocol: Protocol, progress: Mapping[str, Any] | None = None, config: str = ""
+) -> None:
+    """Collective. `folder/actor` appears only once it is whole and on the disk."""
+    partial = folder / PARTIAL
+
+    def begin() -> None:
+        shutil.rmtree(partial, ignore_errors=True)
+        copy_model_files(learner.start_model, partial / MODEL_FILES)
+        protocol.save(partial)
+        if config:
+            (partial / "config.yaml").write_text(config, encoding="utf-8")
+
+    def write_shards() -> dict[str, Any]:
+        dcp.save(_state(learner), checkpoint_id=partial)
+        own = [*partial.glob(f"__{dist.get_rank()}_*.distcp"), *[partial / ".metadata"] * (dist.get_rank() == 0)]
+        return {file.name: _checksum(file) for file in own}
+
+    def finish() -> None:
+        if unseen := [name for name in files if not (partial / name).exists()]:
+            raise FileNotFoundError(f"the first rank does not see {unseen[0]}: every node must share save_path")
+        fields: dict[str, Any] = {"precision": learner.precision, "lora_scaling": learner.settings.lora_scaling}
+        fields |= {"skipped_in_a_row": learner.skipped_in_a_row, "files": files, **(progress or {})}
+        write_record(partial / MANIFEST, fields)
+        flush_to_disk(*partial.rglob("*"), partial)
+        partial.rename(folder / ACTOR)
+        flush_to_disk(folder, folder.parent)
+
+    try:
+        write_together(folder, begin, first_rank_only=True)
+        files = {name: own for part in write_together(folder, write_shards) for name, own in part.items()}
+        write_together(folder, finish, first_rank_only=True)
+    except WriteError:
+        if dist.get_rank() == 0:
+            shutil.rmtree(partial, ignore_errors=True)
+        dist.barrier()
+        raise
+
+
+def write_together(path: Path, write: Callable[[], Any], first_rank_only: bool = False) -> list[Any]:
+    """Every rank's result. If one cannot write, all raise, so that none is left waiting for it."""
+    result, fault = None, None
+    try:
+        result = None if first_rank_only and dist.get_rank() else write()
+    except (OSError, SafetensorError) as error:
+        fault = str(error)
+    except dcp.CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        fault = str(cause.__context__ or cause)
+    outcomes: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(outcomes, (result, fault))
+    if fault := next((fault for _, fault in outcomes if fault), None):
+        raise WriteError.at(path, fault)
+    return [result for result, _ in outcomes]
+
+
+def load_checkpoint(folder: Path, learner: "Learner") -> None:
+    """Collective."""
+    learner.skipped_in_a_row = read_record(folder / ACTOR / MANIFEST).get("skipped_in_a_row", 0)
+    state = _state(learner)
+    load_shards(state, folder / ACTOR)
+    set_state_dict(
+        learner.policy, learner.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+
+
+def find_damage(actor: Path) -> str | None:
+    """What is wrong with a checkpoint's files, if anything. One without checksums is checked for its length."""
+    try:
+        json.loads((actor / MANIFEST).read_bytes())
+        if files := read_record(actor / MANIFEST).get("files"):
+            with ThreadPoolExecutor() as threads:
+                found = threads.map(_checksum, (actor / name for name in files))
+                bad = [name for name, own in zip(files, found, strict=True) if own != files[name]]
+        else:
+            parts = dcp.FileSystemReader(actor).read_metadata().storage_data.values()
+            bad = [p.relative_path for p in parts if (actor / p.relative_path).stat().st_size < p.offset + p.length]
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).name} is missing"
+    except (ValueError, EOFError, pickle.UnpicklingError):
+        return f"{MANIFEST} or .metadata is cut short or changed"
+    return f"{bad[0]} is cut short or changed" if bad else None
+
+
+def load_shards(state: dict[str, Any], actor: Path, no_dist: bool = False) -> None:
+    """Fill the tensors of `state` in place."""
+    try:
+        dcp.load(state, checkpoint_id=actor, no_dist=no_dist)
+    except dcp.CheckpointException as error:
+        raise damaged(actor, next(iter(error.failures.values()))[0]) from error
+
+
+def damaged(actor: Path, cause: BaseException | str) -> UserError:
+    return UserError(
+        f"{actor} cannot be read ({cause!s:.200}). Restore it, or move {actor.parent} away to use an earlier step."
+    )
+
+
+def copy_model_files(source: Path, target: Path) -> None:
+    """Copied, not saved again: transformers 5 would rewrite them in ways that version 4 silently misreads."""
+    target.mkdir(parents=True, exist_ok=True)
+    for pattern in _MODEL_FILE_PATTERNS:
+        for file in filter(Path.is_file, source.glob(pattern)):
+            shutil.copyfile(file, target / file.name)
+
+
+def _checksum(path: Path) -> dict[str, int]:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            crc = zlib.crc32(block, crc)
+        return {"bytes": file.tell(), "crc32": crc}
+
+
+def _state(learner: "Learner") -> dict[str, Any]:
+    model, optimizer = get_state_dict(learner.policy, learner.optimizer)
+    return {"model": model, "optimizer": optimizer}

@@ -1,0 +1,127 @@
+"""Merging a checkpoint's shards into a Hugging Face model, written beside them."""
+
+import json
+import logging
+import shutil
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from huggingface_hub import save_torch_state_dict
+
+from memsearcher.agent.protocol import PROTOCOL_FILE
+from memsearcher.learner import checkpoints
+from memsearcher.learner.checkpoints import ACTOR, MANIFEST, MODEL_FILES, copy_model_files
+from memsearcher.learner.lora import plain_weights
+from memsearcher.learner.model import as_published, empty_model, stored_weights
+from memsearcher.learner.settings import Precision
+from memsearcher.original import checkpoint as original
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.files import flush_to_disk, read_record
+from memsearcher.utils.hub import has_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def is_merged(folder: Path) -> bool:
+    return (folder / "config.json").is_file()
+
+
+def merge(folder: Path, precision: Precision | None = None, config_folder: Path | None = None) -> None:
+    """Export `folder/actor`, ours or the authors', into `folder`, by default in the precision of its run."""
+    actor = folder / ACTOR
+    theirs = original.shard_files(actor)
+    if not theirs and not (actor / MANIFEST).is_file():
+        raise UserError(f"{actor} has neither {MANIFEST} nor model_world_size_W_rank_R.pt. Copy the whole checkpoint.")
+    trained_in: Precision = "bfloat16" if theirs else read_record(actor / MANIFEST)["precision"]
+    precision = precision or trained_in
+    source = config_folder or actor / MODEL_FILES
+    if not (source / "config.json").is_file():
+        raise UserError(f"{source} has no config.json. Set HF_CONFIG_DIR or --config-dir to the start model's folder.")
+    if not has_tokenizer(source):
+        log.warning(
+            "%s has no tokenizer, so the merged model has none. Copy the start model's into %s.", source, folder
+        )
+
+    dtype = getattr(torch, precision)
+    weights = _fitted(original.read_weights(theirs, dtype) if theirs else _read_weights(actor, dtype), source)
+    with tempfile.TemporaryDirectory(prefix=".merge-", dir=folder) as name:
+        scratch = Path(name)
+        save_torch_state_dict(weights, scratch)
+        copy_model_files(source, scratch)
+        _amend_config(scratch / "config.json", precision)
+        _amend_tokenizer_config(scratch / "tokenizer_config.json")
+        if not theirs:
+            shutil.copyfile(actor / PROTOCOL_FILE, scratch / PROTOCOL_FILE)
+        # config.json goes first and comes back last, so a half-written export never loads.
+        for stale in [folder / "config.json", *folder.glob("model*.safetensors*")]:
+            stale.unlink(missing_ok=True)
+        flush_to_disk(*scratch.iterdir())
+        for file in sorted(scratch.iterdir(), key=lambda file: file.name == "config.json"):
+            shutil.copymode(scratch / "config.json", file)  # safetensors makes its files readable by the owner only.
+            file.replace(folder / file.name)
+    log.info("Merged %s (%s)", folder, precision)
+
+
+def _read_weights(actor: Path, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    if damage := checkpoints.find_damage(actor):
+        raise checkpoints.damaged(actor, damage)
+    stored = dcp.FileSystemReader(actor).read_metadata().state_dict_metadata
+
+    def empty(name: str, entry: dcp.TensorStorageMetadata) -> torch.Tensor:
+        as_stored = "lora_" in name or not entry.properties.dtype.is_floating_point
+        return torch.empty(entry.size, dtype=entry.properties.dtype if as_stored else dtype)
+
+    weights = {
+        name.removeprefix("model."): empty(name, entry)
+        for name, entry in stored.items()
+        if name.startswith("model.") and isinstance(entry, dcp.TensorStorageMetadata)
+    }
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        checkpoints.load_shards({"model": weights}, actor, no_dist=True)
+    return dict(plain_weights(weights, read_record(actor / MANIFEST).get("lora_scaling", 0.0), dtype))
+
+
+def _fitted(weights: dict[str, torch.Tensor], source: Path) -> dict[str, torch.Tensor]:
+    """The weights that this config describes, with a tied head once. Another model's config is refused."""
+    model = empty_model(source)
+    wanted = {name: tuple(weight.shape) for name, weight in stored_weights(model).items()}
+    found = {name: tuple(own.shape) for name, own in weights.items() if name in wanted or "rotary_emb" not in name}
+    for name, tied in model.all_tied_weights_keys.items():
+        if name in found.keys() - wanted.keys() and torch.equal(weights[name], weights.get(tied, weights[name])):
+            del found[name]
+    for name in wanted | found:
+        if wanted.get(name) != found.get(name):
+            raise UserError(
+                f"{source / 'config.json'} is another model's: it gives {name} the shape {wanted.get(name)}, and the "
+                f"checkpoint has {found.get(name)}. Set HF_CONFIG_DIR or --config-dir to the start model's folder."
+            )
+    return dict(as_published(model, ((name, weights.pop(name)) for name in wanted)))
+
+
+def _amend_config(path: Path, precision: str) -> None:
+    """State the weights' precision, and repeat RoPE settings under the names that transformers 4 reads."""
+    config = json.loads(path.read_bytes())
+    for part in (config, config.get("text_config") or {}):
+        part |= dict.fromkeys(("dtype", "torch_dtype"), precision)
+    rope = config.get("rope_parameters") or {}
+    if "rope_theta" in rope:
+        config.setdefault("rope_theta", rope["rope_theta"])
+        if rope.get("rope_type", "default") != "default":
+            config.setdefault("rope_scaling", rope)
+    path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def _amend_tokenizer_config(path: Path) -> None:
+    """If transformers 5 saved it, use the older spellings, which both versions read. Any other file stays as it is."""
+    stored = json.loads(path.read_bytes()) if path.is_file() else {}
+    config = dict(stored)
+    if config.get("tokenizer_class") == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    if config != stored:
+        path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

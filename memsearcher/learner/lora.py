@@ -1,0 +1,91 @@
+"""LoRA through peft: adding adapters, switching them off, and folding them into plain weights."""
+
+import functools
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from memsearcher.utils.errors import UserError
+
+_NAME = "default"
+_BASE, _DOWN, _UP = ".base_layer.", f".lora_A.{_NAME}.", f".lora_B.{_NAME}."
+
+
+def add_adapters(model: Any, rank: int, alpha: int, seed: int) -> None:
+    """To every linear layer that would be trained but the head. All else is frozen."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    if not (targets := adapted_layers(model)):
+        raise UserError("This model has no linear layers for LoRA to adapt. Set learner.lora_rank=0.")
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        # In a holder, because peft would turn from these layers to the experts of a mixture that it recognises.
+        config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=[f"0.{name}" for name in targets])
+        inject_adapter_in_model(config, torch.nn.Sequential(model), _NAME)
+    for name in targets:
+        layer = model.get_submodule(name)
+        layer.forward = functools.partial(_forward, layer)
+
+
+def adapted_layers(model: Any) -> dict[str, torch.nn.Linear]:
+    head = model.get_output_embeddings()
+    linear = ((name, own) for name, own in model.named_modules() if type(own) is torch.nn.Linear)
+    return {name: own for name, own in linear if own.weight.requires_grad and own is not head}
+
+
+def _forward(layer: Any, states: Tensor) -> Any:
+    """The sum is rounded once. peft rounds the base's output first, and in bfloat16 a small update then vanishes."""
+    rows, base = states.reshape(-1, states.shape[-1]), layer.base_layer
+    update = layer.lora_B[_NAME](layer.lora_A[_NAME](rows))
+    output = update.addmm(rows, base.weight.T, beta=layer.scaling[_NAME]).unflatten(0, states.shape[:-1])
+    return output if base.bias is None else output + base.bias
+
+
+@contextmanager
+def adapters_off(model: Any) -> Iterator[Any]:
+    """By their scale. peft's own switch also freezes them, and FSDP2 would remember that."""
+    layers = [module for module in model.modules() if hasattr(module, "lora_A")]
+    for layer in layers:
+        layer.set_scale(_NAME, 0.0)
+    try:
+        yield model
+    finally:
+        for layer in layers:
+            layer.set_scale(_NAME, 1.0)
+
+
+def plain_names(weights: Mapping[str, Tensor]) -> dict[str, str]:
+    """From each weight's name in the model without adapters to its name among `weights`."""
+    return {name.replace(_BASE, "."): name for name in weights if _DOWN not in name and _UP not in name}
+
+
+def plain_weights(weights: Mapping[str, Tensor], scaling: float, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """Whole weights, one at a time, with any adapter folded in. For shards, this is collective."""
+
+    def whole(name: str, dtype: torch.dtype) -> Tensor:
+        weight = weights[name].detach()
+        weight = weight.to(dtype) if weight.is_floating_point() else weight
+        return weight.full_tensor() if isinstance(weight, DTensor) else weight
+
+    for plain, name in plain_names(weights).items():
+        if name.endswith(f"{_BASE}weight"):
+            base, down, up = (whole(name.replace(_BASE, part), torch.float32) for part in (_BASE, _DOWN, _UP))
+            folded = base.addmm(up, down, alpha=scaling)
+            yield plain, _round_stochastically(folded, plain) if dtype == torch.bfloat16 else folded
+        else:
+            yield plain, whole(name, dtype)
+
+
+def _round_stochastically(weight: Tensor, name: str) -> Tensor:
+    """To bfloat16, with no bias. The base lies on that grid, so rounding to the nearest would undo a small update.
+
+    bfloat16 is the upper half of float32: add noise to the lower half, and drop it. Each weight keeps its noise.
+    """
+    rng = torch.Generator("cpu" if weight.is_meta else weight.device).manual_seed(zlib.crc32(name.encode()))
+    noise = torch.randint(2**16, weight.shape, generator=rng, dtype=torch.int32, device=weight.device)
+    return noise.add_(weight.view(torch.int32)).bitwise_and_(-(2**16)).view(torch.float32).bfloat16()

@@ -1,0 +1,165 @@
+"""From groups of contexts to optimiser steps, and from a step to each rank's packs, which are prefix trees."""
+
+import bisect
+import heapq
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from memsearcher.agent.trajectory import Context
+from memsearcher.algorithm.group import Sample
+from memsearcher.algorithm.settings import Denominator
+from memsearcher.learner.tree import MIN_SHARED, PrefixTree, shared_lengths
+
+_PAIRS_PER_TOKEN = 16_384  # In a 3B model, this many pairs of query and key cost as much as a token's matrices.
+KEYS_PER_TOKEN = 8  # Each segment copies its keys, so even a context that shares all takes this part of its length.
+
+
+@dataclass(frozen=True)
+class Update:
+    """One optimiser step."""
+
+    trained: Sequence[Sample]
+    skipped: Sequence[Sample] = ()  # Of tied groups. They are not computed, but count in the denominator.
+    weight: float = 1.0  # Of its loss.
+
+
+@dataclass(frozen=True)
+class Pack:
+    """One pass of one rank. L is the number of sampled tokens."""
+
+    samples: Sequence[Sample]
+    tree: PrefixTree
+    places: Tensor  # [L], the token of the tree from which each is predicted
+    targets: Tensor  # [L]
+    advantages: Tensor  # [L]
+    sampler_logprobs: Tensor  # [L]
+    weights: Tensor  # [L], which sum to the update's over all the packs of all the ranks in a step that skips nothing
+
+
+def split_updates(groups: Sequence[Sequence[Sample]], contexts_per_update: int, skip_tied: bool) -> list[Update]:
+    """Near-equal optimiser steps of whole groups, so that no small remainder gets a full-weight update."""
+    num_updates = min(max(round(sum(map(len, groups)) / contexts_per_update), 1), len(groups))
+    skipped = [skip_tied and _is_tied(group) for group in groups]
+    shares: list[tuple[list[Sample], list[Sample]]] = [([], []) for _ in range(num_updates)]
+    loads = [(0, share) for share in range(num_updates)]
+    # The largest first, each to the lightest step. Skipped groups come last, so that the others are spread evenly.
+    for skip, group in sorted(zip(skipped, groups, strict=True), key=lambda pair: (pair[0], -len(pair[1]))):
+        load, share = loads[0]
+        shares[share][skip].extend(group)
+        heapq.heapreplace(loads, (load + len(group), share))
+    return [Update(*share) for share in shares if share[0]]
+
+
+def split_fixed(groups: Sequence[Sequence[Sample]], contexts_per_update: int, skip_tied: bool) -> list[Update]:
+    """As the authors cut a batch: full optimiser steps, and then a remainder whose loss is scaled by its share."""
+    marked = [(sample, skip_tied and _is_tied(group)) for group in groups for sample in group]
+    updates = []
+    for start in range(0, len(marked), contexts_per_update):
+        share = marked[start : start + contexts_per_update]
+        trained, skipped = ([sample for sample, skip in share if skip == wanted] for wanted in (False, True))
+        updates.append(Update(trained, skipped, len(share) / contexts_per_update))
+    return [update for update in updates if update.trained]
+
+
+def pack_update(
+    update: Update, denominator: Denominator, max_tokens: int, rank: int, num_ranks: int, device: torch.device
+) -> list[Pack]:
+    """This rank's part of one optimiser step. A context longer than `max_tokens` gets a pack to itself.
+
+    The weights hold the step's one denominator, so neither packing nor rank count can change the gradient.
+    Every rank gets the same number of packs, some of them empty if need be, because each pass is a collective.
+    """
+    counts = [count for sample in (*update.trained, *update.skipped) if (count := len(sample.context.logprobs))]
+    total = sum(counts)
+    samples = sorted((own for own in update.trained if own.context.logprobs), key=lambda own: _inputs(own.context))
+    sizes = [total if denominator == "tokens" else len(own.context.logprobs) * len(counts) for own in samples]
+    weights = [update.weight / size for size in sizes]
+    cuts = _cut([_inputs(sample.context) for sample in samples], max_tokens, num_ranks)
+    return [pack(samples[own], weights[own], device) for own in cuts[rank::num_ranks]]
+
+
+def repack(samples: Sequence[Sample], max_tokens: int, device: torch.device) -> list[Pack]:
+    """Some of this rank's samples, in their order, for a pass with no loss. Collective: all ranks get as many packs."""
+    inputs, counts = [_inputs(sample.context) for sample in samples], [0] * dist.get_world_size()
+    dist.all_gather_object(counts, len(_cut(inputs, max_tokens, 1)))
+    return [pack(samples[own], [0.0] * len(samples[own]), device) for own in _cut(inputs, max_tokens, max(counts))]
+
+
+def pack(samples: Sequence[Sample], weights: Sequence[float], device: torch.device) -> Pack:
+    """Sorted samples share the most. `weights` has one for each sample, which each of its sampled tokens gets."""
+    contexts = [sample.context for sample in samples]
+    inputs = list(map(_inputs, contexts)) or [[0]]
+    tree = PrefixTree(inputs, shared_lengths(inputs), device)
+    counts = torch.tensor([len(context.logprobs) for context in contexts], dtype=torch.long)
+
+    def at_sampled(rows: Sequence[list[int]]) -> Tensor:
+        picked = (itertools.compress(row, own.loss_mask[1:]) for row, own in zip(rows, contexts, strict=False))
+        return torch.tensor(list(itertools.chain.from_iterable(picked)), dtype=torch.long, device=device)
+
+    def by_token(values: Sequence[float]) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32).repeat_interleave(counts).to(device)
+
+    return Pack(
+        samples=samples,
+        tree=tree,
+        places=at_sampled(tree.paths),
+        targets=at_sampled([context.token_ids[1:] for context in contexts]),
+        advantages=by_token([sample.advantage for sample in samples]),
+        sampler_logprobs=torch.tensor([value for own in contexts for value in own.logprobs], device=device),
+        weights=by_token(weights),
+    )
+
+
+def largest_pack(max_tokens: int, context_tokens: int, device: torch.device) -> Pack:
+    """The most tokens that a pack can have, with the most keys: short contexts that share all that they may."""
+    length = min(context_tokens, 1024) if max_tokens > 1 else context_tokens
+    ending, rest = max(length // KEYS_PER_TOKEN, 1), max(max_tokens, context_tokens) - length
+    samples = []
+    for row in range(1 + (rest // ending if length - ending >= MIN_SHARED else rest // length)):
+        token_ids, sampled = [0] * (length - ending) + [row % 2] * (ending + 1), 1 if row else min(length, 1024)
+        samples.append(Sample(Context(token_ids, [False] * (length + 1 - sampled) + [True] * sampled, [0.0] * sampled)))
+    return pack(samples, [0.0] * len(samples), device)
+
+
+def _is_tied(group: Sequence[Sample]) -> bool:
+    return not any(sample.advantage for sample in group)
+
+
+def _inputs(context: Context) -> list[int]:
+    """The tokens before the last sampled one. Nothing is predicted from the rest."""
+    return context.token_ids[: -1 - context.loss_mask[::-1].index(True)]
+
+
+def _cut(ordered: Sequence[list[int]], max_tokens: int, num_ranks: int) -> list[slice]:
+    """The fewest packs that fit and that the ranks can share equally, with the dearest as cheap as can be.
+
+    The ranks wait for each other at every pass, so it is the packs, and not only their sums, that must cost alike.
+    """
+    lengths, shared = list(map(len, ordered)), shared_lengths(ordered)
+
+    def size_and_cost(length: int, taken: int) -> tuple[int, int]:
+        size = max(length - taken, length // KEYS_PER_TOKEN)
+        return size, size + (length**2 - taken**2) // (2 * _PAIRS_PER_TOKEN)
+
+    def starts(max_cost: int) -> list[int]:
+        found: list[int] = []
+        pack_size = pack_cost = 0
+        for row, (length, taken) in enumerate(zip(lengths, shared, strict=True)):
+            size, cost = size_and_cost(length, taken)
+            pack_size, pack_cost = pack_size + size, pack_cost + cost
+            if not found or pack_size > max_tokens or pack_cost > max_cost:
+                found.append(row)
+                pack_size, pack_cost = size_and_cost(length, 0)
+        return found
+
+    whole = sum(size_and_cost(length, 0)[1] for length in lengths)
+    num_packs = max(math.ceil(len(starts(whole)) / num_ranks), 1) * num_ranks
+    bounds = starts(bisect.bisect_left(range(whole), True, key=lambda cost: len(starts(cost)) <= num_packs))
+    bounds += [len(ordered)] * (num_packs + 1 - len(bounds))
+    return [slice(*pair) for pair in itertools.pairwise(bounds)]

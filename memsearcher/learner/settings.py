@@ -1,0 +1,43 @@
+"""The learner's settings. `configs/train.yaml` explains each field."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from memsearcher.utils.errors import require
+
+Device = Literal["cpu", "cuda"]
+Precision = Literal["float32", "bfloat16"]
+MiniBatches = Literal["even", "fixed"]
+
+
+@dataclass(frozen=True)
+class LearnerSettings:
+    learning_rate: float
+    weight_decay: float
+    max_grad_norm: float
+    contexts_per_update: int
+    micro_batch_tokens: int
+    activation_checkpointing: bool | int | Literal["auto"]
+    max_skipped_updates: int
+    lora_rank: int = 0
+    lora_alpha: int = 32
+    mini_batches: MiniBatches = "even"
+
+    def __post_init__(self) -> None:
+        for name in ("learning_rate", "weight_decay", "lora_rank"):
+            require(getattr(self, name) >= 0, f"{name} must be 0 or more")
+        for name in ("max_grad_norm", "contexts_per_update", "micro_batch_tokens", "max_skipped_updates", "lora_alpha"):
+            require(getattr(self, name) > 0, f"{name} must be above 0")
+        layers = self.activation_checkpointing
+        require(
+            layers == "auto" or int(layers) >= 0, "activation_checkpointing must be auto, true, false, or 0 or more"
+        )
+
+    def recomputed_layers(self, num_layers: int) -> int:
+        """With `auto`, all of them until the memory has been measured."""
+        setting = self.activation_checkpointing
+        return num_layers if setting is True or setting == "auto" else min(int(setting), num_layers)
+
+    @property
+    def lora_scaling(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_rank else 0.0

@@ -1,0 +1,69 @@
+"""How the authors' release frames its prompts and reads its replies, quirks included."""
+
+import json
+import re
+from typing import Any
+
+from memsearcher.agent.parsing import BadCall
+from memsearcher.agent.protocol import Protocol
+from memsearcher.agent.rules import BREAK, END, START, Rules
+from memsearcher.agent.trajectory import Search
+
+
+def rules_of(protocol: Protocol) -> Rules:
+    return OriginalRules(protocol) if protocol.is_original else Rules(protocol)
+
+
+class OriginalRules(Rules):
+    """`rules: original`. They send a server fixed ChatML as it is, and cut nothing."""
+
+    needs_tokenizer = False
+    stop_text = ""
+    control_starts = ()
+
+    def __init__(self, protocol: Protocol) -> None:
+        super().__init__(protocol)
+        # Their trainer, unlike their evaluation, stops at a cut reply, at a new message and at an empty memory.
+        self._training = protocol.cut_reply == "stop"
+        self.cut_token = START if self._training else None
+
+    def tokenizer_fault(self, tokenizer: Any) -> str | None:
+        if END in tokenizer.get_added_vocab():
+            return None
+        return "does not use ChatML, which the original protocol is. Choose the default protocol."
+
+    def render(self, tokenizer: Any, messages: list[dict[str, str]]) -> str:
+        return super().render(None, messages)
+
+    def for_server(self, text: str, automatic_start: str | None) -> str:
+        return text if automatic_start is None else text.replace(BREAK, "")
+
+    def show(self, search: Search, passages: str) -> str:
+        return search.error or passages.strip()
+
+    def memory(self, reply: str) -> str | None:
+        written = super().memory(reply)
+        return written or None if self._training else written
+
+    def parse_call(self, call: str) -> tuple[str, int]:
+        """With the errors that its checkpoints met, its retriever's included."""
+        try:
+            arguments = json.loads(call)["arguments"]
+        except (ValueError, RecursionError, TypeError, KeyError):
+            raise BadCall("Parse tool call failed") from None
+        if not isinstance(arguments, dict):
+            raise BadCall("Parse query failed")
+        query, top_n = arguments.get("query", ""), arguments.get("top_n", self.protocol.default_top_n)
+        if query == "":
+            raise BadCall("invalid query")
+        if isinstance(top_n, str) and re.fullmatch(r"[+-]?[0-9]{1,18}(\.0+)?", top_n.strip()):
+            top_n = float(top_n)
+        if not isinstance(query, str) or not (
+            isinstance(top_n, int) or (isinstance(top_n, float) and top_n.is_integer())
+        ):
+            raise BadCall("error: 422")
+        if not query.strip():
+            raise BadCall("error: 400")
+        if top_n < 1 or re.search("[\ud800-\udfff]", query):
+            raise BadCall("error: 500")
+        return query[: self.protocol.max_query_chars], min(int(top_n), self.protocol.max_top_n)

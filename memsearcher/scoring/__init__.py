@@ -1,1 +1,0 @@
-"""Answer metrics and the reward."""

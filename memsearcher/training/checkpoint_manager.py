@@ -1,0 +1,108 @@
+"""Which checkpoints are written, which are kept, and which one a run goes on from."""
+
+import itertools
+import logging
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from memsearcher.learner.checkpoints import ACTOR, MANIFEST, PARTIAL, damaged, find_damage, saved_steps, step_folder
+from memsearcher.training.config import Config
+from memsearcher.training.distributed.learner_group import LearnerGroup
+from memsearcher.training.stopping import retry_while, uninterrupted
+from memsearcher.training.timing import PhaseTimer
+from memsearcher.utils.errors import UserError, WriteError
+from memsearcher.utils.files import read_record
+
+log = logging.getLogger(__name__)
+
+_MIN_KEPT = 2  # So that there is one to fall back on.
+
+
+class CheckpointManager:
+    """As a context, it saves the last finished step when a signal or an error ends the block."""
+
+    def __init__(
+        self,
+        config: Config,
+        run: Path,
+        learners: LearnerGroup,
+        steps: range,
+        every: int,
+        progress: Callable[[int], dict[str, Any]] = lambda step: {},
+        timer: PhaseTimer | None = None,
+    ) -> None:
+        """`progress` gives what a checkpoint needs to know about the data after a step."""
+        self._config, self._run, self._learners, self._progress = config, run, learners, progress
+        self._every, self._last, self._timer = every, steps.stop - 1, timer or PhaseTimer()
+        self._finished = self._saved = steps.start - 1
+        self._saved_at = time.monotonic()
+        self.best: int | None = None  # The step that validation has scored highest.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        # In the middle of an update, or after a rank has failed, the weights are no step's.
+        if error and self._learners.step == self._finished > self._saved:
+            try:
+                self.save(wait_minutes=0)
+                log.info("Saved step %d. The same command goes on from there.", self._finished)
+            except UserError as failure:
+                log.warning("Step %d is not saved. %s", self._finished, failure)
+
+    def maybe_save(self, step: int) -> None:
+        """Call it once the step is learnt and recorded."""
+        self._finished = step
+        if self._is_scheduled(step) or time.monotonic() - self._saved_at >= 60 * self._config.save_minutes:
+            with self._timer.phase("save"):
+                self.save()
+
+    def save(self, wait_minutes: float | None = None) -> None:
+        if (step := self._finished) == self._saved:
+            return
+        progress = {"step": step, "scheduled": self._is_scheduled(step), **self._progress(step)}
+        minutes = self._config.recovery.wait_minutes if wait_minutes is None else wait_minutes
+        with uninterrupted():
+            retry_while(lambda: self._learners.save(step_folder(self._run, step), progress), WriteError, minutes)
+            self._saved, self._saved_at = step, time.monotonic()
+            self._prune()
+
+    def _is_scheduled(self, step: int) -> bool:
+        return step % self._every == 0 or step == self._last
+
+    def _prune(self) -> None:
+        """Only shards are deleted. A merged model beside them stays."""
+        keep_last = self._config.keep_last
+        for step in saved_steps(self._run)[: -(keep_last or _MIN_KEPT)]:
+            folder = step_folder(self._run, step)
+            with suppress(UserError, OSError):  # What cannot be read or moved is left as it is.
+                if step != self.best and (keep_last or not stored_progress(self._run, step).get("scheduled", True)):
+                    shutil.rmtree((folder / ACTOR).rename(folder / PARTIAL))
+                    folder.rmdir()
+
+
+def last_whole_step(run: Path) -> int:
+    """0 if there is no checkpoint. Damaged ones after it are moved aside."""
+    faults: dict[Path, str] = {}
+    for step in reversed(saved_steps(run)):
+        if not (damage := find_damage(step_folder(run, step) / ACTOR)):
+            break
+        faults[step_folder(run, step)] = damage
+    else:
+        if faults:
+            folder, damage = next(iter(faults.items()))
+            raise damaged(folder / ACTOR, f"{damage}, and no earlier checkpoint is whole")
+        return 0
+    for folder, damage in faults.items():
+        names = (run / f"damaged_{number}_{folder.name}" for number in itertools.count(1))
+        aside = folder.rename(next(name for name in names if not name.exists()))
+        log.warning("%s is damaged (%s). It is now %s, and the run goes on from step %d.", folder, damage, aside, step)
+    return step
+
+
+def stored_progress(run: Path, step: int) -> dict[str, Any]:
+    return read_record(step_folder(run, step) / ACTOR / MANIFEST) if step else {}

@@ -1,0 +1,1 @@
+"""What is checked before a run, for `train` and `doctor` alike."""

@@ -1,0 +1,207 @@
+"""All that is checked before a run. `train` stops at the first refusal, and `doctor` tells every one."""
+
+import importlib.metadata
+import importlib.util
+import logging
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from memsearcher.agent.chat import Chat
+from memsearcher.agent.trajectory import Question
+from memsearcher.datasets.corpus import read_corpus
+from memsearcher.datasets.questions import read_questions
+from memsearcher.datasets.selection import Dataset, open_datasets, question_files
+from memsearcher.inference.gpus import expects_gpus
+from memsearcher.inference.tokenizer import load_chat
+from memsearcher.learner.checkpoints import saved_steps, step_folder
+from memsearcher.learner.export import is_merged
+from memsearcher.original.prompts import with_imported_texts
+from memsearcher.retrieval.client import check_retriever
+from memsearcher.retrieval.manifest import Manifest
+from memsearcher.training.batches import Batches
+from memsearcher.training.checkpoint_manager import stored_progress
+from memsearcher.training.checks.nodes import Node, inspect_cluster, inspect_this_node
+from memsearcher.training.checks.start_model import causal_config, check_weights
+from memsearcher.training.config import Config
+from memsearcher.training.hardware import Hardware, choose_hardware, settled_device, without_sampler
+from memsearcher.training.run_folder import check_folder, check_inputs
+from memsearcher.training.sft.demonstrations import saved_demonstrations
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.hub import tokenizer_folder
+from memsearcher.utils.ray_cluster import Cluster
+from memsearcher.utils.run_layout import INDEX, WARM_START
+
+log = logging.getLogger(__name__)
+
+Check = Callable[[], str]  # Says what it found, or raises a UserError. It writes nothing to save_path.
+
+
+class Checks:
+    def __init__(
+        self,
+        config: Config,
+        cluster: Cluster,
+        samples: bool = True,
+        replay_of: Path | None = None,
+        inputs: Config | None = None,
+        planned: bool = False,
+    ) -> None:
+        """`inputs` is `config` with a copy of the demo's files. With `planned`, the GPUs are not this machine's."""
+        self._config, self._cluster, self._replay_of, self._planned = config, cluster, replay_of, planned
+        self._inputs, self._needs = inputs or config, config if samples else without_sampler(config)
+        wanted = [config.cluster.ranks_per_node + config.sampler.gpus] * config.cluster.nodes
+        self.gpus_by_node = wanted if planned else cluster.gpus_by_node()
+        self._on_gpus = settled_device(config, self.gpus_by_node) == "cuda"
+        self._keeps_index = False
+        self._passages_sha256: str | None = None
+
+        self.nodes: list[Node] = []
+        self.training: list[Question] = []
+        self.held_out: list[Dataset] = []
+        self.of_the_place: list[Check] = [self.packages, self.machines, self.hardware, self.folder]
+        # These come second, because the demo writes its inputs into the folder.
+        self.of_the_inputs: list[Check] = [self.questions, self.retriever, self.model, self.weights, self.protocol]
+        self.of_the_inputs += [self.warm_start, self.resuming]
+
+    @cached_property
+    def found_hardware(self) -> Hardware:
+        return choose_hardware(self._needs, self.gpus_by_node, self._planned)
+
+    @cached_property
+    def chat(self) -> Chat:
+        protocol = with_imported_texts(self._config.protocol)
+        return load_chat(self._model_files, protocol)
+
+    @cached_property
+    def _model_files(self) -> Path:
+        return tokenizer_folder(self._inputs.model)
+
+    def packages(self) -> str:
+        for package, needed in (("peft", self._config.learner.lora_rank), ("wandb", "wandb" in self._config.logger)):
+            if needed and not importlib.util.find_spec(package):
+                raise UserError(f"These settings need {package}. Run `pip install {package}`.")
+        return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "ray"))
+
+    def machines(self) -> str:
+        config = self._needs
+        for_vllm = config.sampler.engine != "transformers"
+        if self._planned:
+            return "not checked, because the cards are only planned"
+        if self._cluster.address:
+            least_gpus = (1 if config.sampler.gpus else config.cluster.ranks_per_node) * self._on_gpus
+            packages = ["torch", "transformers", *["peft"] * bool(config.learner.lora_rank)]
+            packages += ["vllm"] * (config.sampler.engine == "vllm" or (for_vllm and self._on_gpus))
+            self.nodes = inspect_cluster(least_gpus, for_vllm, packages, config.timeouts.start)
+            return describe_nodes(self.nodes)
+        try:
+            self.nodes = [inspect_this_node(self._on_gpus or (config.device != "cpu" and expects_gpus()), for_vllm)]
+        except UserError as error:
+            if self._on_gpus or config.device == "cuda":
+                raise
+            log.warning("The run is on the CPU, because device is auto. %s", error)
+        return describe_nodes(self.nodes)
+
+    def hardware(self) -> str:
+        found, ranks = self.found_hardware, self._config.cluster.ranks
+        if self._on_gpus and not self._planned:
+            self._cluster.require_free_gpus(ranks + self._needs.sampler.gpus)
+        return f"{ranks} rank(s) on {found.device} in {found.precision}, with {found.engine}"
+
+    def folder(self) -> str:
+        self._keeps_index = check_folder(self._config, self._replay_of)
+        return f"{self._config.save_path} can be used"
+
+    def questions(self) -> str:
+        self.training, self.held_out = _read_data(self._inputs)
+        return f"{len(self.training)} to train on, {sum(dataset.count for dataset in self.held_out)} held out"
+
+    def retriever(self) -> str:
+        settings, built = self._inputs.retriever, self._config.save_path / INDEX
+        if settings.url:
+            self._passages_sha256 = check_retriever(settings.url).get("passages_sha256")
+            return f"{settings.url} answers"
+        if len(self.gpus_by_node) > 1:
+            raise UserError("Other nodes cannot reach an embedded retriever. Set retriever.url (SEARCH_URL).")
+        if not (settings.index or settings.corpus):
+            raise UserError("No retriever is set. Set retriever.url (SEARCH_URL), retriever.index or retriever.corpus.")
+        if settings.corpus and not settings.index:
+            _must_exist([settings.corpus], "retriever.corpus to your passages")
+            _must_exist([settings.vectors] if settings.vectors else [], "retriever.vectors=null to encode the corpus")
+            if not (self._keeps_index and built.exists()):
+                next(iter(read_corpus(settings.corpus)), None)  # The rest is read when it is indexed.
+                return "the run indexes the corpus, and serves it"
+        self._passages_sha256 = Manifest.load(settings.index or built).passages_sha256
+        return "the run serves its own"
+
+    def model(self) -> str:
+        config, width = causal_config(self._model_files), self._needs.sampler.tensor_parallel
+        if (heads := getattr(config.get_text_config(), "num_attention_heads", width)) % width:
+            raise UserError(f"sampler.tensor_parallel={width} must divide the model's {heads} heads. Change it.")
+        return f"a causal language model of the type {config.model_type}"
+
+    def weights(self) -> str:
+        return check_weights(self._inputs.model, self._model_files)
+
+    def protocol(self) -> str:
+        chat = self.chat
+        return f"'{chat.protocol.name}' fits the model, with contexts of up to {chat.max_context_tokens} tokens"
+
+    def warm_start(self) -> str:
+        settings = self._config.sft
+        if not settings.steps:
+            return "none"
+        if is_merged(step_folder(self._config.save_path / WARM_START, settings.steps)):
+            return "done"
+        if settings.trajectories:
+            saved_demonstrations(settings.trajectories, 1, self.chat)
+        return f"{settings.steps} steps"
+
+    def resuming(self) -> str:
+        config = self._config
+        for step in reversed(saved_steps(config.save_path)):
+            stored = None
+            with suppress(UserError, OSError):  # A damaged checkpoint is set aside when the run goes on.
+                stored = stored_progress(config.save_path, step)
+            if stored is not None:
+                data_sha256 = Batches(self.training, 1, config.seed, 0, {}).sha256 if self.training else None
+                check_inputs(config, stored, {"data_sha256": data_sha256, "passages_sha256": self._passages_sha256})
+                return f"there is a checkpoint of step {step}"
+        return "there is no checkpoint"
+
+
+def describe_nodes(nodes: list[Node]) -> str:
+    """Without names or addresses, so that it can go into a bug report."""
+
+    def describe(node: Node) -> str:
+        parts = [f"{count} x {card.name} ({card.gb:.0f} GB)" for card, count in Counter(node.cards).items()]
+        parts += [f"driver {node.driver}"] * bool(node.driver) + [f"over {node.interface}"] * bool(node.interface)
+        return ", ".join(["no GPU in use"] * (not node.cards) + parts)
+
+    kinds = Counter(map(describe, nodes or [Node([], "")]))
+    return "; ".join(f"{count} node(s): {kind}" for kind, count in kinds.items())
+
+
+def _read_data(config: Config) -> tuple[list[Question], list[Dataset]]:
+    _must_exist(config.data.train, "data.train (TRAIN_FILES), or run data/prepare_train_data.py for the paper's")
+    _must_exist(config.data.test, "data.test (TEST_FILES) to held-out question files, or to []")
+    questions = []
+    for file in question_files(config.data.train):
+        questions += (own := read_questions(file))
+        if unanswered := [question for question in own if not question.golden_answers]:
+            raise UserError(
+                f"{file} has {len(unanswered)} questions without answers, the first {unanswered[0].text!r:.80}. "
+                "Training needs golden_answers for each: add them, or drop those rows."
+            )
+    held_out = open_datasets(config.data.test, config.data.test_limit)
+    if config.validate_every and not any(question.golden_answers for dataset in held_out for question in dataset):
+        raise UserError("No question in data.test has an answer. Add golden_answers, or set validate_every=0.")
+    return questions, held_out
+
+
+def _must_exist(paths: list[Path], fix: str) -> None:
+    for path in paths:
+        if not path.exists():
+            raise UserError(f"{path} does not exist. Set {fix}.")

@@ -1,0 +1,64 @@
+"""The Ray actor that samples: an engine, with the agent loop beside it."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from memsearcher.agent.interfaces import Sampling
+from memsearcher.agent.protocol import Protocol
+from memsearcher.agent.runner import Agent
+from memsearcher.agent.trajectory import Trajectory
+from memsearcher.inference.local import open_sampler
+from memsearcher.inference.settings import EngineSettings
+from memsearcher.inference.tokenizer import load_chat
+from memsearcher.retrieval.client import SearchClient
+from memsearcher.training.distributed.lockstep import Lockstep
+from memsearcher.utils.errors import EngineError, UserError
+from memsearcher.utils.hub import first_line
+
+
+class RolloutWorker:
+    async def start(self, settings: EngineSettings, protocol: Protocol, url: str, search_on_last_turn: bool) -> None:
+        self._sampler: Any = open_sampler(settings)
+        self._agent = Agent(load_chat(settings.model, protocol), self._sampler, SearchClient(url), search_on_last_turn)
+
+    async def run(self, jobs: list[tuple[str, str]], sampling: Sampling, in_lockstep: bool) -> list[Trajectory]:
+        """Each job is a question and a seed. If one fails, the others are cancelled."""
+        lockstep = Lockstep(self._sampler, len(jobs))
+        agent = replace(self._agent, sampler=lockstep) if in_lockstep else self._agent
+
+        async def run_one(question: str, seed: str) -> Trajectory:
+            trajectory = await agent.run(question, sampling, seed)
+            lockstep.leave()
+            return trajectory
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(run_one(*job)) for job in jobs]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return [task.result() for task in tasks]
+
+    async def call(self, method: str, *arguments: Any) -> None:
+        with _as_engine_error(method):
+            await getattr(self._sampler, method)(*arguments)
+
+    async def call_engine(self, method: str, *arguments: Any, **options: Any) -> None:
+        """A method of vLLM's AsyncLLM."""
+        with _as_engine_error(method):
+            await getattr(self._sampler.engine, method)(*arguments, **options)
+
+
+@contextmanager
+def _as_engine_error(method: str) -> Iterator[None]:
+    """vLLM's own process can die while this actor lives. That, too, must lead to a restart."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise EngineError(
+            f"The engine failed in {method} ({first_line(error)}). Run the same command to resume."
+        ) from error

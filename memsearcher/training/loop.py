@@ -1,0 +1,55 @@
+"""Multi-context GRPO, a step at a time. Ray, sharding, overlap and recovery from faults are behind `workers`."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from memsearcher.agent.trajectory import Rollout
+from memsearcher.algorithm.group import Group, Sample, every_context
+from memsearcher.training.checkpoint_manager import CheckpointManager
+from memsearcher.training.config import Config
+from memsearcher.training.logging import MetricsLogger
+from memsearcher.training.metrics import rollout_metrics
+from memsearcher.training.scoring import score
+from memsearcher.training.stopping import uninterrupted
+
+
+class Workers(Protocol):
+    def roll_out(self, step: int) -> list[Rollout]:
+        """A group of trajectories for each of the step's questions."""
+
+    def roll_out_more(self, count: int, label: str) -> list[Rollout]:
+        """The same for `count` further questions."""
+
+    def update(self, step: int, groups: Sequence[Sequence[Sample]]) -> dict[str, float]:
+        """Optimise `algorithm.loss` on these samples."""
+
+    def sync_weights(self) -> None:
+        """Give the sampler the learner's weights."""
+
+
+def run_grpo(
+    config: Config,
+    steps: range,
+    workers: Workers,
+    checkpoints: CheckpointManager,
+    logger: MetricsLogger,
+    validate: Callable[[int], None] = lambda step: None,
+) -> None:
+    for step in steps:
+        drawn = score(workers.roll_out(step), config)  # A reward for each trajectory, then advantages within groups.
+        groups = dynamic_sampling(drawn, step, workers, config)
+        samples = [every_context(group, last_only=config.advantage_contexts == "last") for group in groups]
+        with uninterrupted():
+            report = workers.update(step, samples)
+            logger.log_step(step, groups, rollout_metrics(drawn) | report)
+            checkpoints.maybe_save(step)
+        workers.sync_weights()
+        validate(step)
+
+
+def dynamic_sampling(groups: list[Group], step: int, workers: Workers, config: Config) -> list[Group]:
+    """As in DAPO, replace tied groups, which teach nothing. It is off unless `rollout.refill_rounds` is set."""
+    for number in range(config.rollout.refill_rounds):
+        untied = [group for group in groups if not group.tied]
+        groups = untied + score(workers.roll_out_more(len(groups) - len(untied), f"{step}/refill{number}"), config)
+    return groups

@@ -1,0 +1,40 @@
+"""What is logged about a step's rollouts."""
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+from memsearcher.agent.trajectory import StopReason
+from memsearcher.algorithm.group import Group
+from memsearcher.evaluation.metrics import score_answer
+
+
+def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    """Rewards and shares are by trajectory: by context, long ones would count several times."""
+    trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+    rewards = [reward for group in groups for reward in group.scores]
+    turns = [turn for trajectory in trajectories for turn in trajectory.turns]
+    scores = [score_answer(t.answer or "", g.question.golden_answers) for g in groups for t in g.trajectories]
+    contexts = [context for trajectory in trajectories for context in trajectory.contexts]
+    context_tokens = [len(context.token_ids) for context in contexts]
+    memory_tokens = [turn.memory_tokens for turn in turns if turn.memory is not None]
+    return {
+        "reward": fmean(reward.value for reward in rewards),
+        "em": fmean(score["em"] for score in scores),
+        "f1": fmean(score["f1"] for score in scores),
+        "format_failures": fmean(not reward.well_formed for reward in rewards),
+        "tied_groups": fmean(group.tied for group in groups),
+        "abs_advantage": fmean(abs(advantage) for group in groups for advantage in group.advantages),
+        "turns": len(turns) / len(trajectories),
+        "bad_calls": _mean(search.error is not None for turn in turns for search in turn.searches),
+        "context_tokens": _mean(context_tokens),
+        "context_tokens_max": max(context_tokens, default=0),
+        "sampled_tokens": _mean(len(context.logprobs) for context in contexts),
+        "memory_tokens": _mean(memory_tokens),
+        "memory_tokens_max": max(memory_tokens, default=0),
+        **{f"cut_{kind}": sum(turn.cuts.count(kind) for turn in turns) for kind in ("question", "passage", "memory")},
+        **{f"stop_{reason}": fmean(t.stop_reason is reason for t in trajectories) for reason in StopReason},
+    }
+
+
+def _mean(values: Iterable[float]) -> float:
+    return fmean(list(values) or [0])

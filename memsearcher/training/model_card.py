@@ -1,0 +1,101 @@
+"""The model card of an export: its recipe and its measured results, without this machine's paths or addresses."""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from memsearcher.evaluation.folder import SUMMARY as EVALUATION_SUMMARY
+from memsearcher.learner.checkpoints import ACTOR
+from memsearcher.utils.files import read_record, write_text
+from memsearcher.utils.hub import is_hub_name
+from memsearcher.utils.run_layout import CONFIG, EVALUATION, WARM_START
+
+_RECIPE = ("seed", "rollout", "reward", "advantage_contexts", "loss", "learner", "sft")
+_SEAL = "<!-- MemSearcher rewrites this card only while it is unedited: {} -->\n"
+_CARD = """---
+{metadata}---
+
+# A MemSearcher agent
+
+It answers questions by searching, and keeps only a short memory between turns
+([arXiv 2511.02805](https://arxiv.org/abs/2511.02805)). These are the weights after {stage}.
+
+It needs the prompts in `protocol.json`, which `memsearcher` reads from this folder:
+
+```bash
+memsearcher ask "QUESTION" --model THIS_FOLDER --retriever INDEX_OR_URL
+```
+
+## Measured results
+
+{results}
+
+## Recipe
+
+{recipe}
+"""
+
+
+def write_card(folder: Path) -> None:
+    """For `RUN/global_step_N`. A card that the user has edited or written is left alone."""
+    step, path = int(folder.name.rpartition("_")[2]), folder / "README.md"
+    if path.exists():
+        text, _, seal = path.read_text("utf-8", "replace").rpartition("<!--")
+        if "<!--" + seal != _seal(text):
+            return
+    files = (file for file in (folder / ACTOR / CONFIG, folder.parent / CONFIG) if file.is_file())
+    config = next((yaml.safe_load(file.read_bytes()) for file in files), None)
+    config = config if isinstance(config, dict) and "format_version" in config else {}  # The authors' runs have none.
+    metadata: dict[str, Any] = {"library_name": "transformers", "tags": ["memsearcher"]}
+    if is_hub_name(model := config.get("model", "")):
+        metadata["base_model"] = model
+    warm = folder.parent.name == WARM_START
+    run = folder.parents[warm]
+    text = _CARD.format(
+        metadata=yaml.safe_dump(metadata),
+        stage=f"{step} supervised steps" if warm else f"{step} steps of GRPO",
+        results=_results(run / EVALUATION, str(folder.relative_to(run)), step),
+        recipe=_recipe(config, metadata.get("base_model")) if config else "The checkpoint did not record its settings.",
+    )
+    write_text(path, text + _seal(text))
+
+
+def _results(evaluations: Path, model: str, step: int) -> str:
+    files = {stage: evaluations / stage / EVALUATION_SUMMARY for stage in ("before", "after", f"step_{step}")}
+    found = {stage: read_record(file) for stage, file in files.items() if file.is_file()}
+    names = (model, model.replace("global_step_", "step "))  # The second is validation's.
+    own = [one for one in found.values() if one["settings"]["model"] in names]
+    if not own:
+        return "The run did not evaluate this step."
+    rows = ["| Held-out questions | n | EM before GRPO | EM | F1 |", "|---|---|---|---|---|"]
+    for name, result in own[0]["datasets"].items():
+        before = found.get("before", {}).get("datasets", {}).get(name, {})
+        cells = [_score(before, "em"), _score(result, "em"), _score(result, "f1")]
+        rows.append(f"| {_as_text(name)} | {result['scored']} | {' | '.join(cells)} |")
+    return "\n".join([*rows, "", "Greedy, with the run's own retriever. In percent, with 95% bootstrap intervals."])
+
+
+def _recipe(config: dict[str, Any], base_model: str | None) -> str:
+    recipe = {"model": base_model or Path(config["model"]).name, "protocol": config["protocol"]["name"]}
+    recipe["training_files"] = [Path(file).name for file in config["data"]["train"]]
+    recipe |= {key: config[key] for key in _RECIPE}
+    if source := config["sft"].get("trajectories"):
+        recipe["sft"]["trajectories"] = Path(source).name
+    return "".join(f"    {line}\n" for line in yaml.safe_dump(recipe, sort_keys=False).splitlines())
+
+
+def _score(result: dict[str, Any], metric: str) -> str:
+    if result.get(metric) is None:
+        return "-"
+    return "{:.1f} [{:.1f}, {:.1f}]".format(*(100 * own for own in (result[metric], *result["intervals"][metric])))
+
+
+def _as_text(name: str) -> str:
+    return re.sub(r"[^\w .+-]", lambda sign: f"&#{ord(sign[0])};", name)
+
+
+def _seal(text: str) -> str:
+    return _SEAL.format(hashlib.sha256(text.encode()).hexdigest()[:12])

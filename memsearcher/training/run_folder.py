@@ -1,0 +1,157 @@
+"""The run folder: one writer at a time, and never two experiments mixed in it."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from memsearcher.evaluation.row_log import read_log
+from memsearcher.learner.checkpoints import PARTIAL, saved_steps
+from memsearcher.training.config import Config, config_yaml
+from memsearcher.training.stopping import write_with_retries
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.files import FORMAT_VERSION, flush_to_disk, json_line, locked, write_text
+from memsearcher.utils.run_layout import (
+    CONFIG,
+    EVALUATION,
+    INDEX,
+    METRICS,
+    ROLLOUTS,
+    SUMMARY,
+    VALIDATION,
+    WARM_START,
+    WEIGHTS_IN_TRANSIT,
+    WORLD,
+)
+from memsearcher.utils.settings import CONFIGS, flatten
+
+# Prefixes of keys. These say how a run is carried out or reported, not what it learns.
+_FREE_ON_RESUME = (
+    *("steps", "save_", "keep_last", "validate_every", "allow_changes", "recovery.", "timeouts."),
+    *("device", "logger", "project_name", "experiment_name", "cluster.", "sampler."),
+    *("data.dir", "data.test", "retriever.url", "retriever.index", "rollout.save_every"),
+    *("learner.micro_batch_tokens", "learner.activation_checkpointing", "learner.max_skipped_updates"),
+)
+_NEVER_FREE = ("learner.lora_", "sft.", "demo", "replay_of")  # The checkpoints would not fit, or their reference.
+_SHAPE_WARM_START = ("model", "seed", "demo", "data.train", "protocol.", "sft.")
+_SHAPE_INDEX = ("seed", "demo", "retriever.corpus", "retriever.encoder", "retriever.vectors")
+_BUSY = "Another run is writing to {}. Wait for it, or set another save_path."
+_INPUTS = {
+    "data_sha256": ("other questions", "Restore data.train's files"),
+    "passages_sha256": ("another corpus", "Use a retriever with the same passages"),
+}
+
+
+@contextmanager
+def claim_folder(config: Config, replay_of: Path | None = None) -> Iterator[None]:
+    """Lock `save_path`, refuse settings that contradict its checkpoints, store them, and clear a killed run's files."""
+    run = config.save_path
+    with locked(run, _BUSY.format(run)):
+        resolved = _resolved(config, replay_of)
+        if not _check_contents(run, yaml.safe_load(resolved)):
+            shutil.rmtree(run / INDEX, ignore_errors=True)
+        write_text(run / CONFIG, resolved)
+        flush_to_disk(run / CONFIG)
+        unfinished = [
+            f"{stage}global_step_*/{name}" for stage in ("", f"{WARM_START}/") for name in (PARTIAL, ".merge-*")
+        ]
+        for pattern in (WEIGHTS_IN_TRANSIT, *unfinished):
+            for folder in run.glob(pattern):
+                shutil.rmtree(folder, ignore_errors=True)
+        yield
+
+
+def check_folder(config: Config, replay_of: Path | None = None) -> bool:
+    """Refuse what `claim_folder` would, and write nothing. Gives whether an index in the folder would be kept."""
+    run = config.save_path
+    nearest = next(own for own in (run, *run.parents) if os.path.lexists(own))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise UserError(f"{nearest} is not a folder that you can write to. Set another save_path (SAVE_PATH).")
+    with suppress(FileNotFoundError), (run / ".lock").open("rb") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(_BUSY.format(run)) from None
+        except OSError:  # A file system without such locks. `claim_folder` decides.
+            pass
+    return _check_contents(run, yaml.safe_load(_resolved(config, replay_of)))
+
+
+def check_inputs(config: Config, stored: Mapping[str, Any], inputs: Mapping[str, str | None]) -> None:
+    """Refuse contents other than a checkpoint's. A hash is None if the retriever does not tell it."""
+    for key, (what, fix) in _INPUTS.items():
+        if stored.get(key) and inputs[key] not in (stored[key], None) and not config.allow_changes:
+            raise UserError(f"{config.save_path} was trained on {what}. {fix}, or set allow_changes=true.")
+
+
+class StepLog:
+    """A JSON Lines file with a line a step. Opening it drops the lines after step `done`."""
+
+    def __init__(self, path: Path, done: int, wait_minutes: float) -> None:
+        self._path, self._wait_minutes = path, wait_minutes
+        self.kept = [line for line in read_log(path) if line["step"] <= done]
+        if path.exists():
+            write_text(path, "".join(map(json_line, self.kept)))
+            flush_to_disk(path)
+
+    def append(self, step: int, values: Mapping[str, Any]) -> None:
+        """It is on the disk before the step's checkpoint is."""
+        line = json_line({"step": step, "format_version": FORMAT_VERSION, **values})
+        size = self._path.stat().st_size if self._path.exists() else 0
+
+        def write() -> None:
+            self._path.parent.mkdir(exist_ok=True)
+            with self._path.open("a") as file:
+                file.truncate(size)  # A full disk may have left half a line.
+                file.write(line)
+            flush_to_disk(self._path)
+
+        write_with_retries(self._path, write, self._wait_minutes)
+
+
+def _resolved(config: Config, replay_of: Path | None) -> str:
+    return config_yaml(config) + (yaml.safe_dump({"replay_of": str(replay_of)}) if replay_of else "")
+
+
+def _check_contents(run: Path, settings: dict[str, Any]) -> bool:
+    """Gives whether the settings that shape the folder's index are still the same."""
+    try:
+        stored = yaml.safe_load((run / CONFIG).read_bytes())
+    except (FileNotFoundError, yaml.YAMLError):
+        stored = None
+    if not isinstance(stored, dict) or "format_version" not in stored:
+        ours = (CONFIG, METRICS, VALIDATION, SUMMARY, WORLD, INDEX, WARM_START, ROLLOUTS, EVALUATION)
+        if saved_steps(run) or any((run / name).exists() for name in ours):
+            raise UserError(f"{run} holds files that a run would overwrite, and is not a run. Set another save_path.")
+        return True
+    if (version := stored["format_version"]) != FORMAT_VERSION:
+        raise UserError(f"{run} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
+    # A run from before a setting existed had that setting's default.
+    defaults = {key: str(value) for key, value in flatten(yaml.safe_load((CONFIGS / "train.yaml").read_bytes()))}
+    before, now = defaults | _comparable(stored), _comparable(settings)
+    changed = [key for key in now if key in before and before[key] != now[key]]
+    if saved_steps(run):
+        conflicts = [key for key in changed if not key.startswith(_FREE_ON_RESUME)]
+        if any(read_log(run / VALIDATION)):  # Scores on other questions would decide which checkpoint is the best.
+            conflicts += [key for key in changed if key.startswith("data.test")]
+    else:
+        conflicts = [key for key in changed if key.startswith(_SHAPE_WARM_START) and saved_steps(run / WARM_START)]
+    fixed = [key for key in conflicts if key.startswith(_NEVER_FREE)]
+    if fixed or (conflicts and not settings["allow_changes"]):
+        told = ", ".join(f"{key}={before[key]:.60}" for key in (fixed or conflicts)[:5])
+        anyway = "" if fixed else " To go on with the new ones, set allow_changes=true."
+        raise UserError(
+            f"{run} has checkpoints made with {told}. Use those settings to resume, or another save_path.{anyway}"
+        )
+    return not any(key.startswith(_SHAPE_INDEX) for key in changed)
+
+
+def _comparable(settings: dict[str, Any]) -> dict[str, str]:
+    """Paths inside the run folder are made relative to it, so that it can be moved."""
+    values = {key: str(value).replace(f"{settings['save_path']}/", "") for key, value in flatten(settings)}
+    return {"replay_of": "None"} | values | ({"model": "the demo's"} if settings["demo"] else {})

@@ -1,0 +1,22 @@
+"""What `prepare` has settled for a run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from memsearcher.agent.chat import Chat
+from memsearcher.agent.trajectory import Question
+from memsearcher.datasets.selection import Dataset
+from memsearcher.training.hardware import Hardware
+
+
+@dataclass(frozen=True)
+class Setup:
+    hardware: Hardware
+    model: Path
+    chat: Chat  # Its protocol is the config's, with any imported texts filled in.
+    questions: list[Question]
+    held_out: list[Dataset]
+    retriever_url: str
+    index: dict[str, Any]  # As the retriever describes it.
+    machines: str  # In words.

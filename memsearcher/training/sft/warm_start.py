@@ -1,0 +1,90 @@
+"""The warm start: supervised steps on demonstrations, so that GRPO begins with a policy that keeps the format."""
+
+import asyncio
+import logging
+from pathlib import Path
+
+from memsearcher.agent.trajectory import Trajectory
+from memsearcher.algorithm.group import Sample
+from memsearcher.learner.checkpoints import step_folder
+from memsearcher.learner.export import is_merged, merge
+from memsearcher.retrieval.client import SearchClient
+from memsearcher.training.batches import batch_from
+from memsearcher.training.checkpoint_manager import CheckpointManager, last_whole_step
+from memsearcher.training.config import Config, SFTSettings
+from memsearcher.training.distributed.learner_group import LearnerGroup, restarting
+from memsearcher.training.generated_inputs import TEACHERS
+from memsearcher.training.model_card import write_card
+from memsearcher.training.run_folder import StepLog
+from memsearcher.training.setup import Setup
+from memsearcher.training.sft.demonstrations import demonstrate, saved_demonstrations
+from memsearcher.training.sft.teachers import Teacher, evidence_teacher
+from memsearcher.training.stopping import retry_while, uninterrupted
+from memsearcher.utils.errors import ServiceError, UserError
+from memsearcher.utils.progress import Progress
+from memsearcher.utils.run_layout import METRICS, WARM_START
+
+log = logging.getLogger(__name__)
+
+_WARM_UP_SHARE = 0.05
+_TEACHERS: dict[str, Teacher] = {"evidence": evidence_teacher, **TEACHERS}
+
+
+def warm_start(config: Config, setup: Setup) -> Path:
+    """The folder of the warm-started model, which is trained unless the run has it already."""
+    folder = step_folder(config.save_path / WARM_START, config.sft.steps)
+    if not is_merged(folder) and last_whole_step(folder.parent) < config.sft.steps:
+        minutes = config.recovery.wait_minutes
+        demonstrations = retry_while(lambda: asyncio.run(_demonstrations(config, setup)), ServiceError, minutes)
+        log.info("Warm start on %d demonstrations", len(demonstrations))
+        restarting(config, folder.parent, lambda: _fine_tune(config, setup, demonstrations))
+    if not is_merged(folder):
+        merge(folder)
+        write_card(folder)
+    return folder
+
+
+async def _demonstrations(config: Config, setup: Setup) -> list[Trajectory]:
+    settings, teacher = config.sft, _TEACHERS[config.sft.teacher]
+    if settings.trajectories:
+        return saved_demonstrations(settings.trajectories, settings.demonstrations, setup.chat)
+    async with SearchClient(setup.retriever_url) as client:
+        kept = await demonstrate(teacher, setup.questions, settings.demonstrations, setup.chat, client, config.seed)
+    if not kept:
+        raise UserError(
+            f"The {settings.teacher} teacher could answer none of the {len(setup.questions)} training questions. "
+            "Check that the retriever's corpus holds their evidence, or set sft.steps=0."
+        )
+    return kept
+
+
+def _fine_tune(config: Config, setup: Setup, demonstrations: list[Trajectory]) -> None:
+    settings, run = config.sft, config.save_path / WARM_START
+    done = last_whole_step(run)
+    steps, metrics = range(done + 1, settings.steps + 1), StepLog(run / METRICS, done, config.recovery.wait_minutes)
+    with (
+        LearnerGroup(config, setup.hardware, setup.chat.protocol, setup.model, warm_start=True) as learners,
+        CheckpointManager(config, run, learners, steps, settings.steps) as checkpoints,
+    ):
+        if done:
+            learners.load(step_folder(run, done), done)
+        if config.learner.activation_checkpointing == "auto":
+            learners.profile_memory(
+                max(len(own.token_ids) for trajectory in demonstrations for own in trajectory.contexts)
+            )
+        progress = Progress("Warm start", settings.steps, done)
+        for step in steps:
+            batch = batch_from(demonstrations, (step - 1) * settings.batch_size, settings.batch_size, config.seed)
+            samples = [Sample(context) for trajectory in batch for context in trajectory.contexts]
+            with uninterrupted():
+                report = learners.sft_step(step, samples, _learning_rate(step, settings))
+                metrics.append(step, report)
+                checkpoints.maybe_save(step)
+            if "console" in config.logger:
+                progress.advance(note=f"loss {report['loss']:.3f}" if report else "skipped")
+
+
+def _learning_rate(step: int, settings: SFTSettings) -> float:
+    rising = step / (settings.steps * _WARM_UP_SHARE)
+    falling = (settings.steps + 1 - step) / settings.steps
+    return settings.learning_rate * min(rising, falling)

@@ -1,0 +1,134 @@
+"""Writing results so that an interruption leaves nothing that looks complete, and reading them back."""
+
+import errno
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from memsearcher.utils.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+def home_folder() -> Path:
+    """For what is fetched or derived once, and belongs to no run."""
+    return Path(os.environ.get("MEMSEARCHER_HOME") or "~/.cache/memsearcher").expanduser()
+
+
+def json_line(row: Mapping[str, Any]) -> str:
+    """ASCII escapes keep a row on one line for readers that also split at U+2028 and the like."""
+    return json.dumps(row) + "\n"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A scratch file that replaces `path` if the block ends well."""
+    if path.exists() and not path.is_file():
+        raise UserError(f"{path} is a folder or a device. Give the name of a file to write.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def flush_to_disk(*paths: Path) -> None:
+    """Files, and folders' lists of names. A machine that loses power may otherwise keep a rename but not the data."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # Some network file systems cannot flush a folder.
+                raise
+        finally:
+            os.close(descriptor)
+
+
+def write_record(path: Path, fields: Mapping[str, Any]) -> None:
+    """Store one JSON object with its `format_version`."""
+    write_text(path, json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=2, default=str) + "\n")
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """The fields that `write_record` stored."""
+    try:
+        fields = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Restore it from a copy, or make it again.") from error
+    version = fields.pop("format_version", None) if isinstance(fields, dict) else None
+    if version is None:
+        raise UserError(f"{path} has no format_version, so MemSearcher did not write it. Check the path.")
+    if version != FORMAT_VERSION:
+        raise UserError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
+    return dict(fields)
+
+
+@contextmanager
+def locked(folder: Path, refusal: str) -> Iterator[None]:
+    """Make `folder` and hold it. The system drops the lock when the process ends, however it ends."""
+    from filelock import FileLock, Timeout
+
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock", timeout=0).acquire()
+    except Timeout:
+        raise UserError(refusal) from None
+    with lock:
+        yield
+
+
+@contextmanager
+def new_folder(path: Path, inputs: Mapping[str, Any]) -> Iterator[Path]:
+    """A scratch folder that becomes `path` if the block ends well. With the same `inputs`, it holds earlier work."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UserError(f"{path} already exists. Choose another folder, or delete it first.")
+    if path.is_mount():  # The scratch folder would be on another disk.
+        raise UserError(f"{path} is a mount point. Choose a new folder inside it.")
+    scratch = (path := path.resolve()).with_name(f".{path.name}.partial")
+    inner, record = scratch / "folder", scratch / "inputs.json"
+    with locked(scratch, f"Another process is writing {path}. Wait for it."):
+        if not record.is_file() or read_record(record) != json.loads(json.dumps(inputs, default=str)):
+            shutil.rmtree(inner, ignore_errors=True)
+            write_record(record, inputs)
+        inner.mkdir(exist_ok=True)
+        try:
+            yield inner
+            inner.replace(path)
+        finally:
+            if not inner.exists() or not any(inner.iterdir()):
+                shutil.rmtree(scratch, ignore_errors=True)
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """At any depth, in order, without hidden files and folders."""
+    files = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        files += [Path(parent, name) for name in names if not name.startswith(".")]
+    return sorted(filter(Path.is_file, files))
+
+
+def stamp(path: Path) -> list[Any]:
+    """Changes when a file does, or any file in a folder, without reading it."""
+    stats = [file.stat() for file in (visible_files(path) if path.is_dir() else [path]) if file.is_file()]
+    return [str(path.resolve()), sum(own.st_size for own in stats), sum(own.st_mtime_ns for own in stats)]
+
+
+def require_space(folder: Path, needed: int) -> None:
+    if (free := shutil.disk_usage(folder).free) < needed:
+        raise UserError(
+            f"This needs {needed / 1e9:.1f} GB more in {folder}, which has {free / 1e9:.1f} GB free. "
+            "Free some, or choose a folder on another disk."
+        )

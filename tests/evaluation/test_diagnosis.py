@@ -1,0 +1,93 @@
+import json
+
+import pytest
+from support.commands import results_in, write_jsonl
+from support.model_server import ModelServer
+
+from memsearcher.evaluation.diagnosis import diagnose
+from memsearcher.evaluation.metrics import mentions
+
+PROTOCOL = {"agent": "memsearcher", "missing_memory": "keep"}
+LISBON, TAGUS = '"Lisbon"\nIt lies on the Tagus.', '"Tagus"\nIt rises in Spain.'
+
+
+def cause(*turns, protocol=None, **changes):
+    """Each turn is a passage and the memory written after it."""
+    searches = [[{"passages": [{"id": "0", "contents": contents}]}] for contents, _ in turns]
+    stored = [{"searches": s, "memory": turn[1], "replies": [{}, {}]} for s, turn in zip(searches, turns, strict=True)]
+    row = {"question": "Where does Lisbon's river rise?", "golden_answers": ["España", "Spain"], "prediction": "Peru"}
+    row |= {"stop_reason": "answered", "turns": [*stored, {"searches": [], "memory": None, "replies": [{}]}]}
+    return diagnose(row | changes, PROTOCOL | (protocol or {}))
+
+
+@pytest.mark.parametrize(
+    ("turns", "changes", "expected"),
+    [
+        ([(LISBON, "Tagus")], {}, "never_retrieved"),
+        ([(TAGUS, "It is a river")], {}, "not_written"),
+        ([(TAGUS, "Rises in SPAIN."), (LISBON, "Tagus")], {}, "forgotten"),
+        ([(TAGUS, "Spain's hills"), (LISBON, None)], {}, "answered_wrongly"),
+        ([(TAGUS, "Spain"), (LISBON, None)], {"protocol": {"missing_memory": "clear"}}, "forgotten"),
+        ([(TAGUS, None)], {"protocol": {"agent": "react"}}, "answered_wrongly"),
+        ([(TAGUS, "Spain")], {"stop_reason": "no_answer", "prediction": ""}, "bad_format"),
+        ([(TAGUS, "Spain")], {"stop_reason": "out_of_turns", "prediction": ""}, "out_of_turns"),
+        ([(TAGUS, None)], {"stop_reason": "overflow", "prediction": ""}, "out_of_turns"),
+        ([(TAGUS, None), (LISBON, None)], {"protocol": {"agent": "iter-retgen"}}, "forgotten"),
+        ([(TAGUS, "Spain"), (TAGUS, "A river")], {"supporting_titles": ["Lisbon", "Tagus"]}, "forgotten"),
+        ([(TAGUS, "no idea")], {"golden_answers": ["No"]}, "yes_no"),
+        ([], {"prediction": "the Spain"}, None),
+        ([], {"golden_answers": []}, None),
+    ],
+)
+def test_each_cause(turns, changes, expected):
+    assert cause(*turns, **changes) == expected
+
+
+@pytest.mark.parametrize(
+    ("turns", "expected"),
+    [
+        ([(LISBON, "A capital")], "not_written"),
+        ([(LISBON, "Tagus"), (LISBON, "A capital")], "forgotten"),
+        ([(LISBON, "Tagus")], "never_retrieved"),
+        ([('"Madrid"\nIt is in Spain.', "A capital")], "never_retrieved"),
+    ],
+)
+def test_supporting_titles_show_a_lost_first_hop_and_a_chance_match(turns, expected):
+    assert cause(*turns, supporting_titles=["Lisbon", "Tagus (river)"]) == expected
+
+
+def test_an_answer_that_the_question_names_is_no_evidence():
+    question = {"question": "Which is larger, Spain or Peru?", "supporting_titles": ["Spain", "Peru"]}
+    assert cause(('"Spain"\nA country.', "Spain is large"), **question) == "never_retrieved"
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "found"),
+    [
+        *[
+            ("Romeo", "Rome", False),
+            ("in 3.5 days", "5", False),
+            ("the end", "The", False),
+            ("vitamin C", "Vitamin A", False),
+        ],
+        *[
+            ("首都是北京。", "北京", True),
+            ("the U.S. army", "US", True),
+            ("1000 men", "1,000", True),
+            ("Ro\u0308ntgen", "Röntgen", True),
+        ],
+    ],
+)
+def test_only_whole_words_match(text, name, found):
+    assert mentions(text, name) is found
+
+
+def test_causes_reach_the_summary_and_the_table(evaluate, tmp_path):
+    rows = [{"question": "Which capital is in Norway?", "answer": answer} for answer in ("Oslo", "Norway", "Bergen")]
+    with ModelServer().running() as server:
+        table = evaluate(server.url, "--data", write_jsonl(tmp_path / "quiz.jsonl", rows)).ok().out
+        flat = json.loads(evaluate(server.url, "--json").ok().out)
+    diagnosis = results_in(tmp_path / "out")[0]["diagnosis"]
+    assert {name: count for name, count in diagnosis.items() if count} == {"not_written": 1, "never_retrieved": 1}
+    assert "never retrieved  not written" in table and table.split()[-8:] == ["quiz", *"1100000"]
+    assert flat["quiz.diagnosis.not_written"] == 1

@@ -1,0 +1,60 @@
+import asyncio
+from collections import Counter
+
+import pytest
+import torch
+from support.models import load_model, plain_logprobs, write_model
+
+from memsearcher.agent.interfaces import GREEDY, Request, Sampling
+from memsearcher.agent.trajectory import Context
+from memsearcher.inference.local import open_sampler
+from memsearcher.inference.settings import EngineSettings
+
+PROMPTS = [(5,), (7, 8, 9, 10, 11, 12), (7, 8, 9, 10, 11, 12), tuple(range(40))]
+
+
+def sample(model, requests, weights=None):
+    async def run():
+        sampler = open_sampler(EngineSettings(model, "transformers", "cpu", "float32", 512))
+        if weights:
+            await sampler.load_weights(weights)
+        return await asyncio.gather(*map(sampler.sample, requests))
+
+    return asyncio.run(run())
+
+
+def test_a_batch_decodes_as_generate_does_one_prompt_at_a_time(tiny_model):
+    requests = [Request(prompt, 5 + row, frozenset(), GREEDY, 0) for row, prompt in enumerate(PROMPTS)]
+    model = load_model(tiny_model)
+    for request, completion in zip(requests, sample(tiny_model, requests), strict=True):
+        output = model.generate(torch.tensor([request.prompt_ids]), max_new_tokens=request.max_tokens, do_sample=False)
+        assert completion.token_ids == output[0, len(request.prompt_ids) :].tolist()
+
+
+def test_a_seeded_sample_does_not_depend_on_its_batch_and_ends_on_a_stop_token(tiny_model):
+    stops = frozenset(range(30))
+    requests = [Request(prompt, 200, stops, Sampling(1.0), seed) for seed, prompt in enumerate(PROMPTS)]
+    together = [completion.token_ids for completion in sample(tiny_model, requests)]
+    assert together == [sample(tiny_model, [request])[0].token_ids for request in requests]
+    assert together[1] != together[2]
+    assert all(tokens[-1] in stops and stops.isdisjoint(tokens[:-1]) for tokens in together)
+
+
+@pytest.mark.parametrize("sampling", [Sampling(0.2), Sampling(0.5, top_k=3), Sampling(0.3, top_p=0.5)])
+def test_samples_follow_the_cut_distribution(tiny_model, sampling):
+    drawn = sample(tiny_model, [Request(PROMPTS[1], 1, frozenset(), sampling, seed) for seed in range(3000)])
+    logits = load_model(tiny_model)(torch.tensor([PROMPTS[1]])).logits[0, -1].detach()
+    shares, tokens = (logits / sampling.temperature).softmax(-1).sort(descending=True)
+    kept = sampling.top_k or int((shares.cumsum(0) < sampling.top_p).sum()) + 1
+    expected = dict(zip(tokens[:kept].tolist(), (shares[:kept] / shares[:kept].sum()).tolist(), strict=True))
+    counts = Counter(completion.token_ids[0] for completion in drawn)
+    assert counts.keys() <= expected.keys()
+    assert {token: counts[token] / 3000 for token in expected} == pytest.approx(expected, abs=0.03)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_new_weights_replace_the_old_in_place(tmp_path, tied):
+    old, new = (write_model(tmp_path / str(seed), tied=tied, seed=seed) for seed in (0, 1))
+    (completion,) = sample(old, [Request(PROMPTS[1], 8, frozenset(), Sampling(1.0), 0)], weights=new)
+    context = Context([*PROMPTS[1], *completion.token_ids], [False] * 6 + [True] * 8)
+    assert completion.logprobs == pytest.approx(plain_logprobs(load_model(new), context)[0].tolist(), abs=1e-5)

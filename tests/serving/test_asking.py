@@ -1,0 +1,117 @@
+"""`memsearcher ask` and the Python API."""
+
+import asyncio
+import json
+import threading
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+
+import pytest
+from support.browser import HOSTILE
+from support.model_server import ModelServer, look_it_up
+
+from memsearcher import AsyncMemSearcher, MemSearcher, UserError
+from memsearcher.agent.events import Event, event_fields
+
+QUESTION = "What is the capital of Norway?"
+
+
+def test_the_command_shows_each_turn_and_ends_with_the_answer_and_its_sources(cli, index):
+    with ModelServer(lambda prompt: HOSTILE + look_it_up(prompt)).running() as server:
+        shown = cli("ask", QUESTION, "--model", server.url, "--retriever", index).ok().out
+        found = json.loads(cli("ask", QUESTION, "--model", server.url, "--retriever", index, "--json").ok().out)
+    assert "\x1b" not in shown and shown.startswith("1. Thought: =1+1 </script>") and r"\x1b[2J" in shown
+    assert f"1. Search: {QUESTION}\n    Oslo\n    Lisbon" in shown and "1. Memory: NOTED Oslo" in shown
+    assert shown.endswith("Answer: Oslo\nSources:\n  [2] Oslo: Oslo is the capital of Norway.\n")
+    assert (found["answer"], found["memories"], found["sources"]) == ("Oslo", ["NOTED Oslo"], ["Oslo"])
+
+
+def test_a_model_that_keeps_no_format_and_a_blank_question_are_explained(cli, retriever_url):
+    with ModelServer(lambda _: "Oslo, I think.").running() as server:
+        shown = cli("ask", QUESTION, "--model", server.url, "--retriever", retriever_url).ok().out
+        by_rag = cli("ask", QUESTION, "--model", server.url, "--retriever", retriever_url, "--agent", "rag").ok().out
+    assert "Oslo, I think." in shown and "gave no answer" in shown and "--agent rag" in shown
+    assert "try a larger one.\nIt read:\n  [2] Oslo: Oslo is the capital of Norway." in by_rag
+    assert "blank" in cli("ask", " ", "--model", "absent").refusal()
+    assert "--retriever" in cli("ask", QUESTION, "--model", "absent").refusal()
+
+
+def test_events_come_as_they_happen_even_inside_a_running_loop(retriever_url):
+    async def as_in_a_notebook():
+        with ModelServer().running() as server, MemSearcher(server.url, retriever_url) as agent:
+            answer = agent.ask(QUESTION, on_event=lambda event: seen.append((event.kind, len(server.prompts))))
+        with pytest.raises(UserError, match="not open"):
+            agent.ask(QUESTION)
+        return answer
+
+    seen = []
+    answer = asyncio.run(as_in_a_notebook())
+    assert seen == [("search", 1), ("memory", 2), ("thought", 3)]
+    assert (answer.text, [source.title for source in answer.sources]) == ("Oslo", ["Oslo"])
+
+
+def test_leaving_the_block_releases_a_thread_that_still_waits(retriever_url):
+    async def never(_):
+        started.set()
+        await asyncio.Event().wait()
+
+    started = threading.Event()
+    with ModelServer(never).running() as server, ThreadPoolExecutor() as threads:
+        with MemSearcher(server.url, retriever_url) as agent:
+            asking = threads.submit(agent.ask, QUESTION)
+            assert started.wait(30)
+        with pytest.raises(CancelledError):
+            asking.result(30)
+        assert asking.done()
+
+
+def test_questions_run_at_once(retriever_url):
+    async def together(prompt):
+        await barrier.wait()
+        return look_it_up(prompt)
+
+    async def ask_both(url):
+        async with AsyncMemSearcher(url, retriever_url, timeout=20, retries=0) as agent:
+            return await asyncio.gather(agent.ask(QUESTION), agent.ask("The capital of Portugal?"))
+
+    barrier = asyncio.Barrier(2)
+    with ModelServer(together).running() as server:
+        assert [answer.text for answer in asyncio.run(ask_both(server.url))] == ["Oslo", "Lisbon"]
+
+
+def test_a_cancelled_question_stops_a_local_model(tiny_model, monkeypatch):
+    from memsearcher.inference import transformers
+
+    choose, steps, cancelled = transformers._choose, [], threading.Event()
+
+    def held(*arguments):
+        steps.append(cancelled.wait(60) if steps else True)
+        return choose(*arguments)
+
+    async def ask_and_cancel():
+        async with AsyncMemSearcher(tiny_model, agent="direct", engine="transformers") as agent:
+            asking = asyncio.create_task(agent.ask(QUESTION))
+            while not steps:
+                await asyncio.sleep(0.01)
+            asking.cancel()
+            cancelled.set()
+            await asyncio.sleep(0.5)
+
+    monkeypatch.setattr(transformers, "_choose", held)
+    asyncio.run(ask_and_cancel())
+    assert len(steps) <= 2
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "runs"),
+    [
+        ("Barik", "Barik, Kalin", [("kept", "Barik"), ("added", ", Kalin")]),
+        ("Oslo", "", [("dropped", "Oslo")]),
+        (
+            "Ann, Earl of Kent.",
+            "Bo, son of Al.",
+            [("dropped", "Ann, Earl of Kent"), ("added", "Bo, son of Al"), ("kept", ".")],
+        ),
+    ],
+)
+def test_a_memory_s_diff_ignores_words_that_match_by_chance(before, after, runs):
+    assert event_fields(Event(1, "memory", after), before)["diff"] == runs

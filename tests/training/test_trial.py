@@ -1,0 +1,65 @@
+"""`doctor --run` with the transformers sampler. tests/engines has it with vLLM."""
+
+import json
+import math
+
+import pytest
+from support.commands import ROOT
+
+from memsearcher.training.trial.report import without_secrets
+from memsearcher.training.trial.steps import judge
+
+
+@pytest.fixture
+def trial(cli, tmp_path, monkeypatch, tiny_model, retriever_url):
+    """At the paper's learning rate, on a random model whose rewards all tie, and with no training file."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    settings = [f"model={tiny_model}", f"retriever.url={retriever_url}", f"save_path={tmp_path / 'run'}", "device=cpu"]
+    settings += ["protocol=brief", "protocol.max_reply_tokens=12", "protocol.max_response_tokens=64"]
+    settings += ["cluster.ranks_per_node=1", "cluster.threads=1", "learner.micro_batch_tokens=512"]
+    return lambda *arguments: cli("doctor", *settings, "sampler.engine=transformers", *arguments)
+
+
+def test_two_steps_and_a_sync_pass(trial, tmp_path):
+    found = json.loads(trial("--run", "--json").ok().out)
+    assert found["gap_at_start"] < 1e-4 and found["gap_after_sync"] < 1e-4 and 0.3 <= found["gap_before_sync"] < 1.5
+    assert found["ok"] and found["peak_rank_host_gb"] > 0.1 and "torch 2." in found["versions"]
+    assert found.keys() >= {"seconds_rollout", "seconds_learn", "seconds_sync"} and not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [[], ["learner.lora_rank=4", "precision=bfloat16"], ["preset=fast"]], ids=str)
+def test_a_sync_that_sends_nothing_is_caught(trial, monkeypatch, settings):
+    assert "ok: two steps" in trial(*settings, "--run").ok().out
+    monkeypatch.setattr("memsearcher.training.distributed.weight_sync.FileSync.send", lambda _: None)
+    result = trial(*settings, "--run", "--json")
+    assert "after a weight sync" in (found := json.loads(result.out))["verdict"] and "failed" in result.refusal()
+    assert not found["ok"] and found["gap_after_sync"] > 0.2 > 5 * found["gap_at_start"]
+
+
+def test_a_failure_is_reported_with_its_phase_and_no_secret(trial, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("hf_0123456789 was refused")
+
+    monkeypatch.setenv("HF_TOKEN", "hf_0123456789")
+    monkeypatch.setattr("memsearcher.utils.ray_cluster.Cluster.start", lambda _: None)
+    monkeypatch.setattr("memsearcher.training.trial.steps.LearnerGroup", fail)
+    result = trial("--run")
+    assert result.status == 1 and "float32 on cpu" in result.out and "transformers 5." in result.out
+    assert "FAILED: in the phase 'start_learner': RuntimeError: *** was refused" in result.out
+    assert without_secrets("at http://me:pw@host/search?key=1 now") == "at http://***@host/search?*** now"
+
+
+@pytest.mark.parametrize(
+    ("gaps", "told"),
+    [
+        ((0.02, 0.4, 0.03), None),
+        ((0.02, 0.4, 0.35), "after a weight sync"),
+        ((0.02, 0.4, math.nan), "after a weight sync"),
+        ((0.02, 0.03, 0.03), "could not be moved"),
+        ((0.5, 0.6, 0.5), "before any update"),
+    ],
+)
+def test_the_verdict(gaps, told):
+    fault = judge(dict(zip(("at_start", "before_sync", "after_sync"), gaps, strict=True)), 0.075)
+    assert told in fault if told else fault is None
