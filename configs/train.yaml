@@ -45,7 +45,7 @@ cluster:
 sampler:
   engine: auto            # vllm, transformers, or auto: vllm on GPUs, and on a CPU where it is installed.
   tensor_parallel: 1      # GPUs to each vLLM engine.
-  gpus: 0                 # GPUs for sampling alone. With 0, engines share the learner's and sleep while it learns.
+  gpus: 0                 # GPUs for sampling alone. With 0, engines are colocated with the learner, and sleep while it learns.
   gpu_memory_share: 0.6   # Of each GPU, for vLLM.
   cpu_cache_gib: 2        # vLLM's KV cache on a CPU.
 
@@ -54,20 +54,28 @@ rollout:
   group_size: 5       # Trajectories for each question.
   sampling: {temperature: 1.0, top_p: 1.0, top_k: 0}   # top_k 0 is off.
   save_every: 1       # Steps between files in save_path/rollout; 0 saves none.
-  refill_rounds: 0    # Replace a step's tied groups with groups for other questions, up to this many times.
-  overlap: false      # Sample the next step while this one is learnt, with weights one step old.
+  refill_rounds: 0    # Dynamic sampling: replace tied groups with other questions' groups, up to this many times.
+  overlap: false      # One-step off-policy: sample the next step while this one is learnt.
   search_on_last_turn: true   # With false, a call on the last turn ends the trajectory: no search, and no memory.
 
+# reward, advantage, loss.objective, agent and tools also take FILE.py:name or package.module:name: docs/extending.md.
 reward: monotone          # Or paper. docs/method.md has both rules.
+reward_args: {}
+advantage: null           # grpo or dr_grpo. null is the one that goes with the objective.
+advantage_args: {}
+tools: []
 advantage_contexts: all   # Or last: an ablation in which earlier contexts get an advantage of 0.
 
 loss:
-  clip: 0.2
+  objective: ppo      # Or clip_higher, dr_grpo, gspo or cispo.
+  objective_args: {}
+  clip: 0.2           # This and the next go to an objective that takes them.
   dual_clip: 3.0
   kl_coef: 0.001      # With 0, no reference model is loaded.
   kl_clamp: 10.0
   entropy_coef: 0.001
-  denominator: tokens # One for a whole optimiser step: its sampled tokens, or its contexts.
+  denominator: null   # One for a whole optimiser step: tokens, contexts or constant. null goes with the objective.
+  constant_tokens: 1024     # With a constant denominator, each context counts as so many tokens.
   skip_tied_groups: false   # They have no advantage, only the KL and entropy terms. They still count in the denominator.
   old_policy: learner # Or sampler: take its log-probabilities, and save a pass.
   importance_cap: 2.0 # With old_policy=sampler, a token's ratio weighs at most this much.

@@ -1,25 +1,48 @@
 """Train and evaluate search agents that carry a short rewritten memory instead of their history.
 
-The names in `__all__` are the public Python API. Every module below this one is internal.
+The names here are the public Python API. `Tokens` and `ppo` need torch, so `import *` leaves them out.
+Every module below this one is internal.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from memsearcher.agent.episode import Episode
     from memsearcher.agent.events import Event
-    from memsearcher.agent.trajectory import Passage
+    from memsearcher.agent.trajectory import Passage, Question, Trajectory
+    from memsearcher.algorithm.group import Group
+    from memsearcher.algorithm.objectives import Tokens as Tokens
+    from memsearcher.algorithm.objectives import ppo as ppo
+    from memsearcher.algorithm.rewards import Reward
+    from memsearcher.api import evaluate, train
+    from memsearcher.evaluation.metrics import token_f1
     from memsearcher.serving.api import AsyncMemSearcher, MemSearcher
     from memsearcher.serving.results import Answer
-    from memsearcher.utils.errors import ServiceError, UserError
+    from memsearcher.utils.errors import BadCall, ServiceError, UserError
 
 __version__ = "0.1.0"
-__all__ = ["Answer", "AsyncMemSearcher", "Event", "MemSearcher", "Passage", "ServiceError", "UserError"]
+__all__ = ["Answer", "AsyncMemSearcher", "BadCall", "Episode", "Event", "Group", "MemSearcher", "Passage", "Question"]
+__all__ += ["Reward", "ServiceError", "Trajectory", "UserError", "evaluate", "token_f1", "train"]
+
+_HOMES = {
+    "utils.errors": ("BadCall", "ServiceError", "UserError"),
+    "agent.trajectory": ("Passage", "Question", "Trajectory"),
+    "agent.episode": ("Episode",),
+    "agent.events": ("Event",),
+    "algorithm.group": ("Group",),
+    "algorithm.objectives": ("Tokens", "ppo"),
+    "algorithm.rewards": ("Reward",),
+    "evaluation.metrics": ("token_f1",),
+    "serving.api": ("AsyncMemSearcher", "MemSearcher"),
+    "serving.results": ("Answer",),
+    "api": ("evaluate", "train"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    """Imported on first use, so that `memsearcher.learner` runs with torch and transformers alone."""
-    for home in ("utils.errors", "agent.trajectory", "serving.results", "serving.api") if name in __all__ else ():
-        if found := getattr(importlib.import_module(f"{__name__}.{home}"), name, None):
-            return found
+    """Imported on first use, so that the learner needs no Ray, and asking a server needs no torch."""
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

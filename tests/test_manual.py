@@ -8,7 +8,7 @@ from support.commands import ROOT
 from support.manual import PAGES, blocks, commands
 
 from memsearcher.cli.parser import build_parser
-from memsearcher.training.config import load_config
+from memsearcher.training.config_files import load_config
 
 
 def test_the_readme_lists_every_page():

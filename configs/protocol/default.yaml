@@ -3,6 +3,7 @@ name: default
 agent: memsearcher   # The strategy. configs/agent/ has each baseline's prompts.
 rules: standard      # Or original: fixed ChatML, and the authors' handling of calls.
 
+# {default_top_n} and {max_top_n} stand for those fields.
 system: |-
   You answer questions with the help of a Wikipedia search tool. You work in turns, and you forget everything between
   turns except a short memory that you write yourself. Each turn shows you the question and that memory.
@@ -10,8 +11,8 @@ system: |-
   Begin every turn by reasoning between <think> and </think>. Then do one of two things.
 
   If a fact is still missing, search for it:
-  <tool_call>{"name": "wikipedia_search", "arguments": {"query": "what to look up", "top_n": 5}}</tool_call>
-  Ask for one fact at a time. "top_n" is the number of passages, from 1 to 10; leave it out to get 5.
+  <tool_call>{"name": "wikipedia_search", "arguments": {"query": "what to look up", "top_n": {default_top_n}}}</tool_call>
+  Ask for one fact at a time. "top_n" is the number of passages, from 1 to {max_top_n}; leave it out to get {default_top_n}.
 
   If you know enough, give the answer alone, in as few words as will do, like this: \boxed{Lisbon}
 
@@ -51,5 +52,5 @@ max_question_tokens: 695
 max_passage_tokens: 400
 max_memory_tokens: 1024
 
-max_reply_tokens: 512       # Of each generation.
+max_reply_tokens: 512       # Of each generation. One that writes a memory may also reach max_memory_tokens.
 max_response_tokens: 6024   # Of all that follows a turn's prompt. Beyond it, the trajectory ends as an overflow.

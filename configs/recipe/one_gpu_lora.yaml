@@ -1,5 +1,5 @@
 # @package _global_
-# The same with LoRA, on one 24 GB card.
+# The paper's 3B run with LoRA, on one 24 GB card.
 defaults: [one_gpu, _self_]
 
 save_path: checkpoints/MemSearcher-3B-lora

@@ -1,5 +1,5 @@
 # @package _global_
-# The paper's run, on 8 H100s: one epoch of NQ and HotpotQA.
+# The paper's 3B run, on 8 H100s: one epoch of NQ and HotpotQA.
 defaults:
   - override /protocol: original
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# The paper's run, on 8 H100s.
+# The paper's 7B run, on 8 H100s.
 defaults: [paper_3b, _self_]
 
 model: Qwen/Qwen2.5-7B-Instruct

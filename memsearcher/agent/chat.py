@@ -49,13 +49,16 @@ class Chat:
             self.stop_text, self._automatic_start = self.decode([end_id]), self.decode(tokenizer.encode("")[:1])
 
         self.fixed_tokens = len(self.encode(self.prompt("", "")))
+        self.memory_reply_tokens = rules.memory_reply_tokens(
+            len(self.encode(f"<memory></memory>{self.stop_text}")) or _SEAM_TOKENS
+        )
         budgets = protocol.prompt_budget + protocol.response_budget
         self.max_context_tokens = min(self.fixed_tokens + budgets + _SEAM_TOKENS, self.window)
 
-    def prompt(self, question: str, memory: str, passages: Sequence[Passage] = ()) -> str:
+    def prompt(self, question: str, memory: str, passages: Sequence[Passage] = (), template: str | None = None) -> str:
         """The start of a context, up to and including the prefill."""
         slots = {"question": question, "memory": memory, "passages": self._list(passages)}
-        message = fill(self.protocol.user, **{name: self._as_text(text) for name, text in slots.items()})
+        message = fill(template or self.protocol.user, **{name: self._as_text(text) for name, text in slots.items()})
         return self._prompt_start + message + self._prefilled(self._prompt_end)
 
     def results(self, searches: Sequence[Search], prefilled: bool) -> str:
@@ -112,7 +115,8 @@ class Chat:
 
     def _frame(self, roles: list[str]) -> list[str]:
         """What the template writes before, between and after messages of these roles."""
-        messages = [{"role": "system", "content": self.protocol.system}] if self.protocol.system else []
+        system = "\n\n".join(filter(None, [self.protocol.system, *(self.protocol.tools or {}).values()]))
+        messages = [{"role": "system", "content": system}] if system else []
         messages += [{"role": role, "content": _SLOT} for role in roles]
         text = self.rules.render(self._tokenizer, messages)
         if text.count(_SLOT) != len(roles):

@@ -1,82 +1,110 @@
 """A trajectory in progress: the verbs that every strategy is written in."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, TypeVar
 
 from memsearcher.agent.chat import Chat
 from memsearcher.agent.events import Event, as_event
 from memsearcher.agent.interfaces import Completion, ContextOverflow, Request, Sampler, Sampling, Searcher
-from memsearcher.agent.parsing import BadCall
+from memsearcher.agent.parsing import SEARCH_TOOL
+from memsearcher.agent.tools import Tool, search_arguments
 from memsearcher.agent.trajectory import Context, Passage, Reply, Search, StopReason, Trajectory, Turn
+from memsearcher.utils.errors import BadCall, UserError
 
+T = TypeVar("T")
 Observer = Callable[[Event], None]
+
+_MAX_ERROR_CHARS = 300
+
+
+class OutOfTurns(Exception):
+    """A strategy began more turns than the protocol allows."""
 
 
 class Episode:
+    """docs/extending.md describes the methods."""
+
     def __init__(
         self,
         chat: Chat,
         sampler: Sampler,
         searcher: Searcher,
+        tools: Mapping[str, Tool],
         question: str,
+        question_id: str | None,
         sampling: Sampling,
         seed: str,
         search_on_last_turn: bool,
         observer: Observer | None,
     ) -> None:
         self.protocol, self.question, self.search_on_last_turn = chat.protocol, question, search_on_last_turn
-        self._chat, self._sampler, self._searcher = chat, sampler, searcher
-        self._sampling, self._rng, self._observer = sampling, random.Random(seed), observer
+        self._chat, self._sampler, self._searcher, self._tools = chat, sampler, searcher, tools
+        self._question_id, self._sampling, self._rng, self._observer = (
+            question_id,
+            sampling,
+            random.Random(seed),
+            observer,
+        )
         self._turns: list[Turn] = []
-        self._searches: list[Search] = []  # Made, and not yet shown.
+        self._unshown: list[Search] = []
         self._text = ""  # The current context, for servers that take text.
         self._limit = 0  # Of the current context, in tokens.
+        self.fault: UserError | None = None  # Of an engine, a retriever or a tool.
 
     def begin_turn(self, with_history: bool = False) -> None:
         """With history, the new turn takes over the last one's context, which is then trained on once, whole."""
+        if len(self._turns) == self.protocol.max_turns:
+            raise OutOfTurns
         turn = Turn()
-        if with_history:
+        if with_history and self._turns:
             turn.context, self._turns[-1].context = self._turns[-1].context, Context()
         self._turns.append(turn)
         self.question = self._fit("question", self.question, self.protocol.max_question_tokens)
 
-    async def ask(self, memory: str = "", passages: Sequence[Passage] = ()) -> Reply:
-        """Open the turn's context with the prompt, and sample a reply."""
-        self._text = self._chat.prompt(self.question, memory, passages)
+    async def ask(self, memory: str = "", passages: Sequence[Passage] = (), template: str | None = None) -> Reply:
+        """Open a fresh context with the prompt, and sample a reply. `template` replaces the protocol's user text."""
+        for slot, value in (("{memory}", memory), ("{passages}", passages)):
+            if value and slot not in (template or self.protocol.user):
+                raise ValueError(f"the prompt has no {slot}. Give ask() a template that has one")
+        if self._turn.replies or self._turn.context.token_ids:
+            self.begin_turn()
+        self._text = self._chat.prompt(self.question, memory, passages, template)
         token_ids = self._chat.encode(self._text)
         self._limit = min(len(token_ids) + self.protocol.response_budget, self._chat.max_context_tokens)
-        return await self._sample(token_ids, self.protocol.prefill)
+        return await self._sample(token_ids, self.protocol.prefill, self.protocol.max_reply_tokens)
 
     async def show_results(self, prefilled: bool = False) -> Reply:
-        """Add what the last calls found to the context, and sample a reply."""
-        text = self._chat.results(self._searches, prefilled)
+        """Add what the last calls found to the context, and sample a reply: a memory, or if `prefilled` an action."""
+        if not self._text:
+            raise ValueError("show_results() needs a context. Call ask() first")
+        text = self._chat.results(self._unshown, prefilled)
         self._text += text
         token_ids = self._chat.encode(text)
-        if token_ids[:1] == self._turns[-1].context.token_ids[-1:]:  # The model wrote the end of its turn itself.
+        if token_ids[:1] == self._turn.context.token_ids[-1:]:  # The model wrote the end of its turn itself.
             token_ids = token_ids[1:]
-        return await self._sample(token_ids, self.protocol.prefill if prefilled else "")
+        if prefilled:
+            return await self._sample(token_ids, self.protocol.prefill, self.protocol.max_reply_tokens)
+        return await self._sample(token_ids, "", self._chat.memory_reply_tokens)
 
     async def call_tools(self, calls: list[str]) -> None:
-        """A bad call is the policy's mistake and gets a short error. A failing retriever is ours, and raises."""
-        protocol, searches = self.protocol, self._turns[-1].searches
-        for call in calls:
+        """A bad call is the policy's mistake and gets a short error. A failing retriever or tool is not, and raises."""
+        for number, call in enumerate(calls):
             try:
-                if len(searches) >= protocol.max_calls:
-                    raise BadCall(f"too many calls in one turn (the limit is {protocol.max_calls})")
-                await self.search(*self._chat.rules.parse_call(call), call=call)
+                if number >= self.protocol.max_calls:
+                    raise BadCall(f"too many calls in one turn (the limit is {self.protocol.max_calls})")
+                await self._call(*self._chat.rules.parse_call(call), call)
             except BadCall as mistake:
-                self._record(Search(None, [], str(mistake), call))
-        self._searches = searches
+                self._record(Search(None, [], f"{mistake!s:.{_MAX_ERROR_CHARS}}" or "the call was refused", call))
 
-    async def search(self, query: str, top_n: int, call: str = "") -> list[Passage]:
-        budget, found = self.protocol.max_passage_tokens, await self._searcher.search(query, top_n)
-        passages = [replace(passage, contents=self._fit("passage", passage.contents, budget)) for passage in found]
+    async def search(self, query: str, top_n: int | None = None, call: str = "") -> list[Passage]:
+        passages = self._fitted(await self._watched(self._searcher.search(query, top_n or self.protocol.default_top_n)))
         self._record(Search(query, passages, call=call))
         return passages
 
     def remember(self, text: str) -> str:
-        turn = self._turns[-1]
+        turn = self._turn
         turn.memory = self._fit("memory", text, self.protocol.max_memory_tokens)
         turn.memory_tokens = self._chat.count(turn.memory)
         self._tell(turn.memory)
@@ -97,21 +125,45 @@ class Episode:
             return Trajectory(self._turns, StopReason.ANSWERED, answer)
         return self.stop(StopReason.NO_ANSWER if reply.ended else StopReason.REPLY_CUT)
 
-    def stop(self, reason: StopReason) -> Trajectory:
-        return Trajectory(self._turns, reason)
+    def stop(self, reason: StopReason | str) -> Trajectory:
+        return Trajectory(self._turns or [Turn()], StopReason(reason))
 
-    async def _sample(self, given: list[int], prefill: str) -> Reply:
-        chat, turn = self._chat, self._turns[-1]
-        context = turn.context
+    @property
+    def _turn(self) -> Turn:
+        if not self._turns:
+            self.begin_turn()
+        return self._turns[-1]
+
+    async def _call(self, name: Any, arguments: dict[str, Any], call: str) -> None:
+        if name == SEARCH_TOOL:
+            await self.search(*search_arguments(arguments, self.protocol), call)
+        elif not isinstance(name, str) or name not in self._tools:
+            names = ", ".join([SEARCH_TOOL, *self._tools])
+            raise BadCall(f"the tools are {names}" if self._tools else f"the only tool is {names}")
+        elif isinstance(found := await self._watched(self._tools[name].call(arguments, self._question_id)), str):
+            output = self._fit("passage", found, self.protocol.max_passage_tokens)
+            self._record(Search(None, [], call=call, tool=name, output=output))
+        else:
+            self._record(Search(None, self._fitted(found), call=call, tool=name))
+
+    async def _watched(self, work: Awaitable[T]) -> T:
+        try:
+            return await work
+        except UserError as fault:
+            self.fault = fault
+            raise
+
+    async def _sample(self, given: list[int], prefill: str, max_tokens: int) -> Reply:
+        chat, turn = self._chat, self._turn
+        context, self._unshown = turn.context, []
         room = self._limit - len(context.token_ids) - len(given)
         if room <= 0:
             raise ContextOverflow
         context.add_given(given)
-        prompt, max_tokens = tuple(context.token_ids), min(room, self.protocol.max_reply_tokens)
+        prompt, max_tokens = tuple(context.token_ids), min(room, max_tokens)
         seed, text = self._rng.getrandbits(31), chat.for_server(self._text)
-        sampled = await self._sampler.sample(
-            Request(prompt, max_tokens, chat.stop_ids, self._sampling, seed, text, chat.stop_text)
-        )
+        request = Request(prompt, max_tokens, chat.stop_ids, self._sampling, seed, text, chat.stop_text)
+        sampled = await self._watched(self._sampler.sample(request))
         if isinstance(sampled, Completion):
             token_ids = sampled.token_ids
             context.add_sampled(token_ids, sampled.logprobs)
@@ -131,15 +183,20 @@ class Episode:
         return reply.ended or self.protocol.cut_reply == "read"
 
     def _record(self, search: Search) -> None:
-        self._turns[-1].searches.append(search)
+        self._turn.searches.append(search)
+        self._unshown.append(search)
         self._tell(search)
 
     def _tell(self, part: Reply | Search | str) -> None:
         if self._observer and (event := as_event(len(self._turns), part)):
             self._observer(event)
 
+    def _fitted(self, passages: Sequence[Passage]) -> list[Passage]:
+        budget = self.protocol.max_passage_tokens
+        return [replace(passage, contents=self._fit("passage", passage.contents, budget)) for passage in passages]
+
     def _fit(self, kind: str, text: str, max_tokens: int) -> str:
         kept = self._chat.cut(text, max_tokens)
         if kept != text:
-            self._turns[-1].cuts.append(kind)
+            self._turn.cuts.append(kind)
         return kept

@@ -13,8 +13,8 @@ _MIN_KEPT = 3  # Fewer words in a row mostly match by chance, and would cut a re
 @dataclass(frozen=True)
 class Event:
     turn: int  # From 1.
-    kind: Literal["thought", "search", "bad_call", "memory"]
-    text: str  # The thought, the query, what was wrong with the call, or the whole new memory.
+    kind: Literal["thought", "search", "tool", "bad_call", "memory"]
+    text: str  # The thought, the query, a tool's output, what was wrong with the call, or the whole new memory.
     passages: tuple[Passage, ...] = ()  # What a search found.
 
     def __str__(self) -> str:
@@ -28,6 +28,8 @@ def as_event(turn: int, part: Reply | Search | str) -> Event | None:
         case Reply(text=text):
             prose = re.sub(r"<(tool_call|memory)>.*?</\1>|</?think>", " ", text, flags=re.DOTALL).strip()
             return Event(turn, "thought", prose) if prose else None
+        case Search(error=None, tool=str(name)):
+            return Event(turn, "tool", f"{name}: {part.output or ''}".rstrip(": "), tuple(part.passages))
         case Search(error=None):
             return Event(turn, "search", part.query or "", tuple(part.passages))
         case Search():

@@ -1,77 +1,106 @@
-"""Reading the policy's replies: tool calls, memory and the boxed answer. The rules are the authors'."""
+"""The one parser of replies: what a model meant as its thoughts, its calls, its memory and its answer."""
 
+import itertools
 import json
 import re
+from collections.abc import Sequence
+from typing import Any
 
-from memsearcher.agent.protocol import Protocol
+from memsearcher.agent.latex import plain_text
+from memsearcher.agent.trajectory import Reply
+from memsearcher.utils.errors import BadCall
 
-TOOL_NAME = "wikipedia_search"
+SEARCH_TOOL = "wikipedia_search"
+
+_BLOCK_TAG = re.compile("</?(?:memory|tool_call)>")
+_MENTIONS = ("", "and", "...", "…")  # What stands between the tags when a model only speaks of them.
 
 
-class BadCall(Exception):
-    """The policy's mistake. It is shown the message, which never quotes its own text."""
+def without_thoughts(reply: str) -> str:
+    """A thought may mention any tag, its own too. It needs no opening one, since a chat template may have written it.
+
+    One that is never closed stays, because the prompt opens a thought even for a model that never thinks.
+    """
+    kept, start = [], 0
+    for end in _ends_of_thoughts(reply):
+        before, opened, _ = reply[start:end].partition("<think>")
+        is_stray = start and not opened and end == len(reply.rstrip())
+        kept.append(before.removesuffix("</think>") if opened or is_stray else "")
+        start = end
+    return "".join(kept) + reply[start:]
 
 
-def blocks(text: str, tag: str) -> list[str]:
-    """The trimmed contents of each `<tag>` block, or none at all if the tags do not pair up."""
-    opens = [match.start() for match in re.finditer(f"<{tag}>", text)]
-    closes = [match.start() for match in re.finditer(f"</{tag}>", text)]
-    if len(opens) != len(closes) or any(start > end for start, end in zip(opens, closes, strict=True)):
-        return []
-    return [block.strip() for block in re.findall(f"<{tag}>(.*?)</{tag}>", text, re.DOTALL)]
+def blocks(reply: str, tag: str) -> list[str]:
+    """The trimmed contents of each `<tag>` block outside the thoughts. A tag with no partner is only text."""
+    pieces = (piece.partition(f"</{tag}>") for piece in without_thoughts(reply).split(f"<{tag}>")[1:])
+    return [contents.strip() for contents, closed, _ in pieces if closed]
+
+
+def parse_calls(reply: str) -> list[str]:
+    found = blocks(reply, "tool_call")
+    return [call for call in found if call not in _MENTIONS] or ([] if parse_answer(reply) else found)
 
 
 def parse_memory(reply: str) -> str | None:
-    return next(iter(blocks(reply, "memory")), None)
+    found = blocks(reply, "memory")
+    return next((memory for memory in found if memory not in _MENTIONS), found[0] if found else None)
 
 
-def parse_call(call: str, protocol: Protocol) -> tuple[str, int]:
-    """The query and the number of passages that a tool call asks for."""
+def parse_call(call: str) -> tuple[Any, dict[str, Any]]:
+    """The tool's name and its arguments."""
     try:
         parsed = json.loads(call)
     except (ValueError, RecursionError):
         raise BadCall("the call is not valid JSON") from None
     if not isinstance(parsed, dict) or not isinstance(parsed.get("arguments"), dict):
         raise BadCall('the call needs "name" and an object of "arguments"')
-    if parsed.get("name") != TOOL_NAME:
-        raise BadCall(f"the only tool is {TOOL_NAME}")
-    query, top_n = parsed["arguments"].get("query"), parsed["arguments"].get("top_n", protocol.default_top_n)
-    if not isinstance(query, str) or not query.strip() or re.search("[\ud800-\udfff]", query):
-        raise BadCall("query must be some text")
-    if len(query) > protocol.max_query_chars:
-        raise BadCall(f"query must be at most {protocol.max_query_chars} characters")
-    if isinstance(top_n, str) and re.fullmatch("[0-9]{1,9}", top_n):
-        top_n = int(top_n)
-    if type(top_n) is not int or not 1 <= top_n <= protocol.max_top_n:
-        raise BadCall(f"top_n must be a whole number from 1 to {protocol.max_top_n}")
-    return query, top_n
+    return parsed.get("name"), parsed["arguments"]
 
 
 def format_call(query: str) -> str:
-    """The tool call that `parse_call` reads back as `query`."""
-    call = json.dumps({"name": TOOL_NAME, "arguments": {"query": query}}, ensure_ascii=False)
+    call = json.dumps({"name": SEARCH_TOOL, "arguments": {"query": query}}, ensure_ascii=False)
     return f"<tool_call>{call}</tool_call>"
 
 
-def last_box(text: str) -> str | None:
-    r"""The contents of the last `\boxed{...}`. The form `\boxed 5` wins over it, and runs to the next `$`."""
-    if "\\boxed " in text:
-        return text.rpartition("\\boxed ")[2].partition("$")[0]
-    _, found, rest = text.rpartition("\\boxed")
-    if not found or not rest.startswith("{"):
-        return None
-    depth = 0
-    for position, character in enumerate(rest):
-        depth += (character == "{") - (character == "}")
-        if depth == 0:
-            return rest[1:position]
-    return None
-
-
 def parse_answer(reply: str) -> str | None:
-    """The last box outside the model's closed thoughts."""
-    return last_box(without_thoughts(reply))
+    """The last box outside the thoughts that holds anything, as plain text. None if it is never closed."""
+    text = without_thoughts(reply)
+    if not (boxes := re.split(r"\\boxed\s*\{", text)[1:]):
+        bare = re.findall(r"\$\s*\\boxed ([^$\n]+)\$|^\\boxed (.+)$", text, re.MULTILINE)  # LaTeX's \boxed 5.
+        return plain_text("".join(bare[-1])) if bare else None
+    last = _up_to_closing_brace(boxes[-1])
+    if last is None:
+        return None
+    contents = (plain_text(_up_to_closing_brace(box) or "") for box in reversed(boxes))
+    return next((answer for answer in contents if answer not in ("", "...", "…")), plain_text(last))
 
 
-def without_thoughts(reply: str) -> str:
-    return re.sub("<think>.*?</think>", "", reply, flags=re.DOTALL)
+def format_fault(replies: Sequence[Reply]) -> str | None:
+    """What is wrong with the replies of a turn that gave an answer, if anything."""
+    if not replies or not replies[-1].ended:
+        return "no_eos"
+    text = without_thoughts(replies[-1].text)
+    if "<think>" in text:
+        return "think_unbalanced"
+    return "call_unbalanced" if text.count("<tool_call>") != text.count("</tool_call>") else None
+
+
+def _ends_of_thoughts(reply: str) -> list[int]:
+    """Just after each `</think>` that is not text inside a memory or a call."""
+    edges = [("", 0), *((tag[0], tag.start()) for tag in _BLOCK_TAG.finditer(reply)), ("", len(reply))]
+    closing = re.compile("</think>")
+    return [
+        found.end()
+        for (first, start), (second, stop) in itertools.pairwise(edges)
+        if second != f"</{first[1:]}"
+        for found in closing.finditer(reply, start, stop)
+    ]
+
+
+def _up_to_closing_brace(text: str) -> str | None:
+    depth = 1
+    for sign in re.finditer(r"\\[\\{}]|[{}]", text):
+        depth += (sign[0] == "{") - (sign[0] == "}")
+        if depth == 0:
+            return text[: sign.start()]
+    return None

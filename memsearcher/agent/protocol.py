@@ -12,8 +12,6 @@ PROTOCOL_FILE = "protocol.json"
 IMPORTED = "(imported)"  # Stands for one of the authors' texts until `memsearcher.original.prompts` fills it in.
 MAX_GATHERED_SEARCHES = 3  # IRCoT shows at most this many searches' worth of passages.
 
-AgentName = Literal["memsearcher", "react", "rag", "direct", "ircot", "iter-retgen"]
-
 _USER_SLOTS = {
     "memsearcher": ("{question}", "{memory}"),
     "react": ("{question}",),
@@ -29,7 +27,7 @@ class Protocol:
     """`configs/protocol/default.yaml` explains each field."""
 
     name: str
-    agent: AgentName
+    agent: str  # A built-in, or only the name of a user's own.
     rules: Literal["standard", "original"]
     system: str
     user: str
@@ -50,13 +48,15 @@ class Protocol:
     max_memory_tokens: int
     max_reply_tokens: int
     max_response_tokens: int
+    tools: dict[str, str] | None = None  # The lines that each of a user's tools adds to the system prompt.
 
     def __post_init__(self) -> None:
         for field in fields(self):
             require(field.type is not int or getattr(self, field.name) > 0, f"{field.name} must be 1 or more")
         require(self.default_top_n <= self.max_top_n, "default_top_n must be at most max_top_n")
         require(self.agent == "memsearcher" or not self.is_original, f"agent {self.agent} needs protocol=default")
-        slots = _USER_SLOTS[self.agent]
+        require(self.has_own_agent or self.agent in _USER_SLOTS, f"agent must be one of {', '.join(_USER_SLOTS)}")
+        slots = _USER_SLOTS.get(self.agent, ("{question}",))
         require(self.user == IMPORTED or all(s in self.user for s in slots), f"user must hold {' and '.join(slots)}")
         require("{text}" in self.passage or "{contents}" in self.passage, "passage must hold {text} or {contents}")
         require("{results}" in self.tool_response, "tool_response must hold {results}")
@@ -66,9 +66,15 @@ class Protocol:
         return self.rules == "original"
 
     @property
+    def has_own_agent(self) -> bool:
+        return ":" in self.agent
+
+    @property
     def prompt_budget(self) -> int:
         """The most tokens that the question, the memory and any passages can add to a prompt."""
-        searches = (MAX_GATHERED_SEARCHES if self.agent == "ircot" else 1) * ("{passages}" in self.user)
+        searches = (MAX_GATHERED_SEARCHES if self.agent == "ircot" else 1) * (
+            "{passages}" in self.user or self.has_own_agent
+        )
         passage = self.max_passage_tokens + len(self.passage + self.passage_separator)
         return self.max_question_tokens + self.max_memory_tokens + searches * self.default_top_n * passage
 

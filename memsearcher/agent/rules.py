@@ -41,14 +41,18 @@ class Rules:
         """
         return text.removeprefix(automatic_start or "").replace(BREAK, _ZERO_WIDTH_SPACE)
 
+    def memory_reply_tokens(self, tag_tokens: int) -> int:
+        """The reply that writes a memory may be longer than others, so that the memory can reach its budget."""
+        return max(self.protocol.max_reply_tokens, self.protocol.max_memory_tokens + tag_tokens)
+
     def show(self, search: Search, passages: str) -> str:
-        return f"Error: {search.error}." if search.error else passages
+        return f"Error: {search.error}." if search.error else search.output or passages
 
     def calls(self, reply: str) -> list[str]:
-        return parsing.blocks(reply, "tool_call")
+        return parsing.parse_calls(reply)
 
-    def parse_call(self, call: str) -> tuple[str, int]:
-        return parsing.parse_call(call, self.protocol)
+    def parse_call(self, call: str) -> tuple[Any, dict[str, Any]]:
+        return parsing.parse_call(call)
 
     def memory(self, reply: str) -> str | None:
         return parsing.parse_memory(reply)

@@ -1,6 +1,7 @@
 """The memory agent, and the baselines that it is compared with. Their prompts are in `configs/agent/`."""
 
 import re
+from collections.abc import Awaitable, Callable
 
 from memsearcher.agent.episode import Episode
 from memsearcher.agent.parsing import without_thoughts
@@ -84,7 +85,7 @@ async def ircot(episode: Episode) -> Trajectory:
     return episode.stop(StopReason.OUT_OF_TURNS)
 
 
-STRATEGIES = {
+STRATEGIES: dict[str, Callable[[Episode], Awaitable[Trajectory]]] = {
     "memsearcher": memsearcher,
     "react": react,
     "rag": rag,

@@ -1,7 +1,11 @@
 """A question, and what one attempt at it leaves behind."""
 
+import hashlib
+import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any, Self
 
 
 @dataclass(frozen=True)
@@ -11,12 +15,21 @@ class Question:
     golden_answers: tuple[str, ...]
     supporting_titles: tuple[str, ...] = ()
     source: str = ""  # Search-R1's files hold several benchmarks, told apart by `data_source`.
+    metadata: Mapping[str, Any] = field(default_factory=dict, compare=False)  # Its row's `metadata` and other fields.
 
 
 @dataclass(frozen=True)
 class Passage:
     id: str
     contents: str  # A title line, then the text, as in wiki-18.
+
+    @classmethod
+    def of(cls, text: str, title: str = "", id: object = None) -> Self:
+        """With no id, its text stands for it."""
+        contents = '"{}"\n{}'.format(" ".join(title.split()), text) if title or "\n" in text else text
+        return cls(
+            hashlib.sha256(contents.encode(errors="replace")).hexdigest()[:8] if id is None else str(id), contents
+        )
 
     @property
     def title(self) -> str:
@@ -37,6 +50,8 @@ class Search:
     passages: list[Passage]
     error: str | None = None
     call: str = ""  # As the policy wrote it.
+    tool: str | None = None  # A user's own, which gives passages or else an `output`.
+    output: str | None = None
 
 
 @dataclass
@@ -55,6 +70,9 @@ class Context:
         self.token_ids += token_ids
         self.loss_mask += [True] * len(token_ids)
         self.logprobs += logprobs
+
+    def reply_lengths(self) -> list[int]:
+        return [len(list(run)) for sampled, run in itertools.groupby(self.loss_mask) if sampled]
 
 
 @dataclass(frozen=True)

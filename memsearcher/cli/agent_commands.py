@@ -1,16 +1,18 @@
-"""What `ask` and `serve` do and print."""
+"""`ask` and `serve`."""
 
 import asyncio
+import inspect
 import json
 import signal
-from argparse import Namespace
-from collections.abc import Iterable
-from dataclasses import fields
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from memsearcher.agent.trajectory import Passage
-from memsearcher.cli.tables import printable
+from memsearcher.cli.arguments import add_command, amount, pair, whole
 from memsearcher.utils.errors import UserError
+from memsearcher.utils.files import CONFIGS
+from memsearcher.utils.text import printable
 
 _UNTRAINED = "A model that was not trained for this may not keep the format: try a larger one"
 _WHY_NO_ANSWER = {
@@ -22,13 +24,53 @@ _WHY_NO_ANSWER = {
 }
 
 
+def add_commands(subcommands: Any) -> None:
+    add_agent_options(command := add_command(subcommands, "ask", "answer one question, turn by turn", ask))
+    command.add_argument("question", metavar="QUESTION")
+    command.add_argument("--json", action="store_true", help="print one JSON object")
+    add_sampling_options(command.add_argument)
+
+    summary = "serve the agent with an OpenAI-compatible API and a page"
+    add_agent_options(command := add_command(subcommands, "serve", summary, serve))
+    add = command.add_argument
+    add("--host", default="127.0.0.1", help="default: %(default)s")
+    add("--port", type=int, default=8080, help="default: %(default)s")
+    add("--concurrency", type=whole(1), default=32, help="questions at once; default: %(default)s")
+
+
+def add_agent_options(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("--model", required=True, help="a folder, a Hugging Face name, SGLang's URL, or a URL that ends in /v1")
+    add("--retriever", help="a URL or an index folder")
+
+    add = command.add_argument_group("what the model meets").add_argument
+    agents = ", ".join(sorted(file.stem for file in CONFIGS.glob("agent/*.yaml")))
+    add("--agent", help=f"{agents}, or FILE.py:name; default: the protocol's, which is usually memsearcher")
+    add("--tool", dest="tools", action="append", default=[], metavar="FILE.py:name", help="a function that it may call")
+    add("--protocol", help="a name, a YAML file or a protocol.json; default: the one that the model was trained on")
+    add("--set", type=pair, action="append", default=[], metavar="KEY=VALUE", help="change a field of the protocol")
+    add("--max-turns", type=whole(1), help="default: the protocol's")
+
+    add = command.add_argument_group("engines and servers").add_argument
+    add("--engine", choices=["auto", "vllm", "transformers"], default="auto", help="for a model on this machine")
+    add("--tokenizer", help="a folder or a Hugging Face name; default: the model's, as its server names it")
+    add("--model-name", help="for a server that has several models")
+    add("--timeout", type=amount(0.001), default=600.0, help="seconds for one request; default: %(default)g")
+    add("--retries", type=whole(0), default=5, help="of one request; default: %(default)s")
+
+
+def add_sampling_options(add: Callable[..., Any]) -> None:
+    add("--temperature", type=amount(0), default=0.0, help="default: 0, which is greedy")
+    add("--seed", type=whole(0), default=0)
+
+
 def ask(arguments: Namespace) -> None:
     from memsearcher.serving.api import MemSearcher
 
     if not arguments.question.strip():
         raise UserError("The question is blank. Write one.")
     show = None if arguments.json else lambda event: print(printable(str(event)), flush=True)
-    with MemSearcher(**_agent_options(arguments)) as agent:
+    with MemSearcher(**agent_keywords(arguments)) as agent:
         answer = agent.ask(arguments.question, on_event=show, temperature=arguments.temperature, seed=arguments.seed)
     if arguments.json:
         texts = {kind: [event.text for event in answer.events if event.kind == kind] for kind in ("search", "memory")}
@@ -58,7 +100,7 @@ def serve(arguments: Namespace) -> None:
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the engine is closed too.
     with listen(arguments.host, arguments.port) as listener:
-        asyncio.run(serve(AsyncMemSearcher(**_agent_options(arguments)), listener, arguments.concurrency))
+        asyncio.run(serve(AsyncMemSearcher(**agent_keywords(arguments)), listener, arguments.concurrency))
 
 
 def _listed(heading: str, passages: Iterable[Passage]) -> str:
@@ -66,7 +108,8 @@ def _listed(heading: str, passages: Iterable[Passage]) -> str:
     return printable("\n".join([heading, *lines]))
 
 
-def _agent_options(arguments: Namespace) -> dict[str, Any]:
-    from memsearcher.evaluation.options import AgentOptions
+def agent_keywords(arguments: Namespace) -> dict[str, Any]:
+    from memsearcher.evaluation.options import agent_options
 
-    return {field.name: getattr(arguments, field.name) for field in fields(AgentOptions)}
+    keywords = {name: getattr(arguments, name) for name in inspect.signature(agent_options).parameters}
+    return keywords | {"set": dict(arguments.set)}

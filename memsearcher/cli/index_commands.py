@@ -2,11 +2,47 @@
 
 import logging
 from argparse import Namespace
+from pathlib import Path
+from typing import Any
 
+from memsearcher.cli.arguments import add_command, add_group, whole
 from memsearcher.cli.tables import fields_text
 from memsearcher.utils.errors import UserError
 
 log = logging.getLogger(__name__)
+
+
+def add_commands(subcommands: Any) -> None:
+    actions = add_group(subcommands, "index", "download, build, compress or serve a search index")
+    add = add_command(actions, "download", "fetch wiki-18 and its E5 index", download).add_argument
+    add("folder", type=Path, nargs="?", default=Path("corpus-large"), metavar="DIR", help="default: %(default)s")
+    add("--config", type=Path, help="a retriever_config.yaml to point at the files")
+
+    add = add_command(actions, "build", "index a corpus", build).add_argument
+    add("corpus", type=Path, metavar="CORPUS", help="rows with contents, or title and text; or a folder of documents")
+    add("--out", required=True, type=Path, help="the new index folder")
+    add("--encoder", default="bm25", help="bm25 (default), or an E5 model such as intfloat/e5-base-v2")
+    add("--vectors", type=Path, help="the encoder's ready-made FAISS flat index, to skip the encoding")
+    add("--link", action="store_true", help="link to the corpus and the vectors instead of copying them")
+    add("--workers", type=whole(1), help="encode on this many Ray workers")
+
+    summary = "add compact codes to an E5 index and tune their search, to serve it from little memory"
+    add = add_command(actions, "compress", summary, compress).add_argument
+    add("folder", type=Path, metavar="DIR")
+    add("--questions", type=Path, help="measure the recall on these; default: the first words of some passages")
+    add("--probes", type=whole(1), help="lists scanned for each query (nprobe); default: tuned for a recall of 0.98")
+    add("--json", action="store_true", help="print one JSON object")
+
+    add = add_command(actions, "serve", "serve an index folder over HTTP", serve).add_argument
+    add("folder", type=Path, nargs="?", metavar="DIR")
+    add("--config", type=Path, help="the authors' retriever_config.yaml, instead of DIR")
+    add("--host", default="127.0.0.1", help="default: %(default)s")
+    add("--port", type=int, default=8000, help="default: %(default)s")
+    add("--exact", action="store_true", help="search the vectors, though the folder has compact codes")
+    add("--gpus", type=whole(0), nargs="+", default=[], metavar="N", help="search exactly, on these cards")
+    add("--precision", choices=["float32", "bfloat16", "float16"], default="float32", help="of the query encoder")
+    add("--cache-mb", type=whole(0), default=64, help="for recent results; default: %(default)s")
+    add("--num_retriever", type=whole(1), help="the authors' flag; it is not needed, since requests are batched")
 
 
 def download(arguments: Namespace) -> None:

@@ -1,15 +1,15 @@
 """The entry point. An error that the user can fix is one message on stderr, with no traceback."""
 
 import errno
-import logging
 import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
 from memsearcher.cli.parser import build_parser
-from memsearcher.cli.tables import printable
+from memsearcher.utils.console import show_log
 from memsearcher.utils.errors import UserError
+from memsearcher.utils.text import printable
 
 _OPEN_FILES = 10_000
 _EXTRA_MODULES = {
@@ -19,11 +19,15 @@ _EXTRA_MODULES = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    arguments, rest = (parser := build_parser()).parse_known_args(argv)
+    if rest and (not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:  # Settings may stand on both sides of a flag.
+        arguments.overrides += rest
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if not sys.stderr.isatty():  # Bars would litter a log file.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    _log_to_stderr()
+    show_log(always=True)
     _allow_many_sockets()
     try:
         arguments.run(arguments)
@@ -48,19 +52,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("Interrupted.", file=sys.stderr)
         return 130
     return 0
-
-
-class _PrintableFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
-
-
-def _log_to_stderr() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_PrintableFormatter("%(asctime)s  %(message)s", "%H:%M:%S"))
-    logger = logging.getLogger("memsearcher")
-    logger.handlers, logger.propagate = [handler], False
-    logger.setLevel(logging.INFO)
 
 
 def _allow_many_sockets() -> None:

@@ -7,10 +7,10 @@ from typing import Any
 
 from memsearcher.agent.trajectory import StopReason
 from memsearcher.evaluation.metrics import CJK_F1
+from memsearcher.utils.text import printable
 
 _WITH_INTERVALS = {"em": "EM", "f1": "F1", CJK_F1: "CJK F1", "judge": "judge*"}
 _COSTS = {"turns": "turns", "searches": "searches", "generated_tokens": "tokens", "peak_context": "peak context"}
-_HARMLESS = "\n\u00a0\u2002\u2003\u2009\u202f\u3000\u200c\u200d"  # Spaces and joiners of ordinary text.
 
 
 def evaluation_table(summary: Mapping[str, Any]) -> str:
@@ -61,11 +61,6 @@ def comparison_table(results: Mapping[str, Mapping[str, Any]]) -> str:
 
 def fields_text(fields: Mapping[str, Any], as_json: bool) -> str:
     return json.dumps(fields) if as_json else "\n".join(f"{name}: {value}" for name, value in fields.items())
-
-
-def printable(text: str) -> str:
-    """A name or a message may quote a file or a server. Its control characters must not reach the terminal."""
-    return "".join(sign if sign.isprintable() or sign in _HARMLESS else repr(sign)[1:-1] for sign in text)
 
 
 def _percent(value: float | None, sign: str = "") -> str:

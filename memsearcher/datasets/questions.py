@@ -30,7 +30,9 @@ def stream_questions(path: Path) -> Iterator[Question]:
         question_id = next((text for name in _ID_FIELDS if (text := _text(row.get(name)))), str(number))
         text, answers = _question_text(row, place), read_answers(row, place)
         answers = answers if "".join(answers).strip() else ()
-        yield Question(question_id, text, answers, _supporting_titles(row), _text(row.get("data_source")))
+        yield Question(
+            question_id, text, answers, _supporting_titles(row), _text(row.get("data_source")), _metadata(row)
+        )
     if number < 0:
         raise UserError(f"{path} holds no questions. Give a file with a question and its golden_answers on each row.")
 
@@ -100,6 +102,13 @@ def _supporting_titles(row: Row) -> tuple[str, ...]:
         *(_field(own, "title") for own in as_list(row.get("paragraphs")) if _field(own, "is_supporting")),
     ]
     return tuple(dict.fromkeys(title for title in titles if isinstance(title, str)))
+
+
+def _metadata(row: Row) -> dict[str, Any]:
+    """For a user's own reward."""
+    others = {name: value for name, value in row.items() if name not in ("id", "question", "golden_answers")}
+    inner = others.pop("metadata") if isinstance(others.get("metadata"), dict) else {}
+    return others | inner
 
 
 def _text(value: Any) -> str:

@@ -34,7 +34,9 @@ def read_rollouts(path: Path) -> list[Rollout]:
     for place, row in read_rows(path, ("question",)):
         try:
             titles = tuple(row.get("supporting_titles", ()))
-            question = Question(row["id"], row["question"], tuple(row["golden_answers"]), titles)
+            question = Question(
+                row["id"], row["question"], tuple(row["golden_answers"]), titles, metadata=row.get("metadata") or {}
+            )
             groups.setdefault(row["group"], (question, []))[1].append(_TRAJECTORY.validate_python(row))
         except (LookupError, TypeError, ValueError):
             raise UserError(f"{place} is not a rollout as training saves it. Restore the file, or move it.") from None

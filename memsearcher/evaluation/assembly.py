@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from memsearcher.agent.runner import Agent
+from memsearcher.agent.tools import FunctionSearcher
 from memsearcher.agent.trajectory import Passage
 from memsearcher.evaluation.options import AgentOptions
 from memsearcher.evaluation.policy import Policy
-from memsearcher.retrieval.client import SEARCH_SECONDS, SearchClient, check_retriever
+from memsearcher.retrieval.client import SEARCH_SECONDS, SearchClient
 from memsearcher.retrieval.embedded import embedded_retriever
 from memsearcher.retrieval.manifest import Manifest
+from memsearcher.retrieval.searchers import describe
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.http_client import RetryPolicy
 
@@ -21,17 +23,20 @@ def describe_retriever(options: AgentOptions) -> dict[str, Any] | None:
         return None
     if not (retriever := options.retriever):
         raise UserError("Give --retriever a URL or an index folder. Only --agent direct needs none.")
-    return check_retriever(retriever) if "://" in retriever else Manifest.load(Path(retriever).expanduser()).describe()
+    is_folder = isinstance(retriever, str) and "://" not in retriever
+    return Manifest.load(Path(str(retriever)).expanduser()).describe() if is_folder else describe(retriever)
 
 
 async def start_agent(policy: Policy, options: AgentOptions, stack: AsyncExitStack) -> Agent:
     """Serves an index folder and loads the weights, for as long as `stack` is open."""
     if options.agent == "direct" or not (url := options.retriever):
         return Agent(policy.chat, policy.start(), _NoSearcher())
+    if not isinstance(url, str):
+        return Agent(policy.chat, policy.start(), FunctionSearcher(url), code=options.code)
     url = url if "://" in url else stack.enter_context(embedded_retriever(Path(url).expanduser()))
     retry_policy = RetryPolicy(min(options.timeout, SEARCH_SECONDS), options.retry_policy.attempts)
     searcher = await stack.enter_async_context(SearchClient(url, retry_policy))
-    return Agent(policy.chat, policy.start(), searcher)
+    return Agent(policy.chat, policy.start(), searcher, code=options.code)
 
 
 class _NoSearcher:

@@ -5,7 +5,7 @@ import re
 import string
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 METRICS = ("em", "f1", "acc", "precision", "recall")
 CJK_F1 = "f1_cjk"
@@ -20,14 +20,28 @@ def normalize(text: str) -> str:
     return " ".join(re.sub(r"\b(?:a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split())
 
 
-def score_answer(prediction: str, golden_answers: Sequence[str], cjk: bool = False) -> dict[str, float]:
-    """Each of `METRICS` at its best over the golden answers. `cjk` adds an F1 in which such characters are words."""
-    predicted = normalize(prediction)
-    scores = [_compare(predicted, normalize(gold)) for gold in golden_answers]
+def score_answer(
+    prediction: str, golden_answers: Sequence[str], cjk: bool = False, published: bool = False
+) -> dict[str, float]:
+    """Each of `METRICS` at its best over the golden answers. `cjk` adds an F1 in which such characters are words.
+
+    Normalisation leaves nothing of a golden answer such as A, which no answer at all then matches. Unless the
+    `published` rule is asked for, such a one keeps its articles, or if it has no word, its signs.
+    """
+    scores = []
+    for gold in golden_answers:
+        forms: list[Callable[[str], str]] = [normalize] if published else [normalize, _with_articles, str.strip]
+        form = next((form for form in forms if form(gold)), normalize)
+        scores += [_compare(form(prediction), form(gold))] if published or form(gold) else []
     best = {name: max((score[name] for score in scores), default=0.0) for name in METRICS}
     if cjk:
-        best[CJK_F1] = score_answer(_spaced(prediction), list(map(_spaced, golden_answers)))["f1"]
+        best[CJK_F1] = score_answer(_spaced(prediction), list(map(_spaced, golden_answers)), published=published)["f1"]
     return best
+
+
+def token_f1(prediction: str | None, golden_answers: Sequence[str]) -> float:
+    """The best over the golden answers, after the benchmarks' normalisation."""
+    return score_answer(prediction or "", [golden_answers] if isinstance(golden_answers, str) else golden_answers)["f1"]
 
 
 def mentions(text: str, *names: str) -> bool:
@@ -50,6 +64,10 @@ def _folded(text: str) -> str:
 
 def _words(text: str) -> list[str]:
     return re.findall(r"\w+", _CJK.sub(r" \g<0> ", text))
+
+
+def _with_articles(text: str) -> str:
+    return " ".join(text.lower().translate(_NO_PUNCTUATION).split())
 
 
 def _spaced(text: str) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 from memsearcher.agent.chat import Chat
 from memsearcher.agent.interfaces import Sampler
 from memsearcher.agent.protocol import PROTOCOL_FILE, Protocol
-from memsearcher.agent.protocol_files import for_agent, load_protocol
+from memsearcher.agent.protocol_files import for_agent, load_protocol, with_changes
 from memsearcher.evaluation.options import AgentOptions
 from memsearcher.inference.gpus import expects_gpus, usable_cards
 from memsearcher.inference.local import GET_GPU_PACKAGES, choose_engine, open_sampler
@@ -117,7 +117,7 @@ def _served_files(source: str, given_by_user: bool) -> Path | None:
 
 def _choose_protocol(options: AgentOptions, folder: Path | None, names: list[str]) -> Protocol:
     """The one named, or the one that the model was trained on, or ours."""
-    is_baseline = options.agent not in (None, "memsearcher")
+    is_baseline = options.code.strategy is not None and options.agent != "memsearcher"
     if options.protocol:
         protocol, reason = load_protocol(options.protocol), "as asked"
     elif folder and (folder / PROTOCOL_FILE).is_file():
@@ -131,6 +131,7 @@ def _choose_protocol(options: AgentOptions, folder: Path | None, names: list[str
         protocol, reason = load_protocol("default"), f"because no {PROTOCOL_FILE} was found with the model"
     if protocol.is_original and is_baseline and not options.protocol:
         protocol, reason = load_protocol("default"), "because the original one has no baselines"
-    protocol = for_agent(protocol, options.agent or protocol.agent)
+    protocol = for_agent(protocol, options.agent) if options.agent else protocol
+    protocol = options.code.fitted(with_changes(protocol, options.changes))
     log.info("Using the %s agent and the protocol '%s', %s", protocol.agent, protocol.name, reason)
-    return with_imported_texts(replace(protocol, max_turns=options.max_turns or protocol.max_turns))
+    return with_imported_texts(protocol)

@@ -30,7 +30,7 @@ def score_file(path: Path, cjk: bool) -> dict[str, Any]:
             raise UserError(f"{place}: the prediction must be text, not {row['prediction']!r:.60}. Put it in quotes.")
         answers = read_answers(row, place)
         unanswered += not answers
-        for name, value in score_answer(prediction or "", answers, cjk).items() if answers else ():
+        for name, value in score_answer(prediction or "", answers, cjk, published=True).items() if answers else ():
             tallies[name][value] += 1
     if not tallies:
         raise UserError(f"{path} has no row with golden answers, so there is nothing to score.")

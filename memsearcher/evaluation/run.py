@@ -1,14 +1,15 @@
 """A whole evaluation: check everything, answer what is missing, judge, and summarise."""
 
-import asyncio
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from memsearcher.agent.interfaces import Sampling
 from memsearcher.agent.protocol import Protocol
-from memsearcher.agent.trajectory import Trajectory
+from memsearcher.agent.runner import AgentCode
+from memsearcher.agent.trajectory import Question, Trajectory
 from memsearcher.datasets.selection import Dataset, open_datasets, resolve
 from memsearcher.evaluation.assembly import describe_retriever, start_agent
 from memsearcher.evaluation.folder import claim_folder
@@ -17,6 +18,7 @@ from memsearcher.evaluation.options import Options
 from memsearcher.evaluation.policy import open_policy
 from memsearcher.evaluation.runner import answer_missing
 from memsearcher.evaluation.summary import summarise
+from memsearcher.utils.coroutines import run_to_end
 from memsearcher.utils.errors import ServiceError
 
 Outcome = tuple[dict[str, Any], ServiceError | None]  # The summary, and the last fault if questions failed.
@@ -25,19 +27,28 @@ Outcome = tuple[dict[str, Any], ServiceError | None]  # The summary, and the las
 def evaluate(options: Options) -> Outcome:
     index = describe_retriever(options)
     datasets = open_datasets(resolve(options.data, options.data_dir), options.limit)
-    return asyncio.run(_evaluate(options, datasets, index))
+    return run_to_end(_evaluate(options, datasets, index))
+
+
+def what_failed(summary: Mapping[str, Any], fault: ServiceError, out: Path) -> str:
+    total = summary["mean"]
+    lost = f"{total['failed']} of {total['n']} questions failed"
+    lost += f", and {total['unjudged']} have no verdict" if total.get("unjudged") else ""
+    return f"{lost}. The rest are saved in {out}, and a new run retries only these. {fault}"
 
 
 def describe_settings(
     identity: Mapping[str, Any],
     protocol: Protocol,
     index: Mapping[str, Any] | None,
+    code: AgentCode,
     limit: int | None,
     temperature: float = 0.0,
     seed: int = 0,
 ) -> dict[str, Any]:
     """What the answers depend on. Where a server happens to listen is not among it."""
     sampling = {"temperature": temperature, "seed": seed, "limit": limit}
+    identity = {**identity, "code": code.records} if code.records else identity
     return {**identity, "agent": protocol.agent, **sampling, "retriever": index, "protocol": asdict(protocol)}
 
 
@@ -49,15 +60,18 @@ async def _evaluate(options: Options, datasets: list[Dataset], index: dict[str, 
             judge = await stack.enter_async_context(Judge(options.judge, options.retry_policy))
             await judge.introduce(options.judge_model, out)
         protocol = policy.chat.protocol
-        settings = describe_settings(policy.identity, protocol, index, options.limit, options.temperature, options.seed)
+        settings = describe_settings(
+            policy.identity, protocol, index, options.code, options.limit, options.temperature, options.seed
+        )
         stack.enter_context(claim_folder(out, settings, datasets))
         agent = await start_agent(policy, options, stack)
 
-        async def answer(question: str, seed: str) -> Trajectory:
-            return await agent.run(question, sampling, f"{options.seed}/{seed}")
+        async def answer(question: Question, seed: str) -> Trajectory:
+            return await agent.run(question.text, sampling, f"{options.seed}/{seed}", question_id=question.id)
 
         fault = await answer_missing(answer, datasets, out, options.concurrency)
         if judge:
             fault = await judge.judge_missing(out) or fault
         given = {"model": options.model, "retriever": options.retriever, "judge": options.judge}
-        return summarise(out, {role: url for role, url in given.items() if url and "://" in url}, options.cjk), fault
+        servers = {role: url for role, url in given.items() if isinstance(url, str) and "://" in url}
+        return summarise(out, servers, options.cjk), fault

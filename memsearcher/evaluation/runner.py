@@ -18,7 +18,7 @@ from memsearcher.utils.progress import Progress
 
 log = logging.getLogger(__name__)
 
-Answerer = Callable[[str, str], Awaitable[Trajectory]]  # From a question and a seed.
+Answerer = Callable[[Question, str], Awaitable[Trajectory]]  # From a question and a seed.
 
 
 async def answer_missing(
@@ -41,7 +41,7 @@ async def answer_missing(
         async def do(job: tuple[str, int, Question]) -> None:
             name, row, question = job
             try:
-                trajectory = await answer(question.text, f"{name}/{row}")
+                trajectory = await answer(question, f"{name}/{row}")
             except ServiceError as fault:
                 fields = {"id": question.id, "question": question.text, "error": str(fault)}
                 with (out / name / FAILED).open("a") as file:

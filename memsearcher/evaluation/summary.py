@@ -70,7 +70,7 @@ def _tally(folder: Path, protocol: Mapping[str, Any], cjk: bool) -> tuple[Tallie
 
 def _costs(turns: list[dict[str, Any]]) -> dict[str, float]:
     costs: dict[str, float] = {"turns": len(turns)}
-    costs["searches"] = sum(search["error"] is None for turn in turns for search in turn["searches"])
+    costs["searches"] = sum(search["query"] is not None for turn in turns for search in turn["searches"])
     replies = [reply for turn in turns for reply in turn["replies"]]
     if any(reply["prompt_tokens"] for reply in replies):  # A server need not tell its counts.
         costs["prompt_tokens"] = sum(reply["prompt_tokens"] for reply in replies)

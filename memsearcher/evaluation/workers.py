@@ -1,10 +1,10 @@
 """Working through many jobs at once, where a server's fault costs one job and not the run."""
 
-import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
+from memsearcher.utils.coroutines import all_of
 from memsearcher.utils.errors import ServiceError
 
 log = logging.getLogger(__name__)
@@ -32,10 +32,5 @@ async def work_through(jobs: Iterator[T], do: Callable[[T], Awaitable[None]], co
             if stopped := stopped or in_a_row > max(concurrency, _MIN_FAULTS_TO_STOP):
                 return
 
-    try:
-        async with asyncio.TaskGroup() as workers:
-            for _ in range(concurrency):
-                workers.create_task(work())
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
+    await all_of(work() for _ in range(concurrency))
     return last_fault

@@ -1,9 +1,12 @@
 """One rank of the learner. Every rank is given the whole batch and takes its own part, so all calls are collective."""
 
+import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,16 +14,18 @@ from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
 from memsearcher.algorithm.group import Sample
-from memsearcher.algorithm.loss import grpo_terms
+from memsearcher.algorithm.loss import token_losses
+from memsearcher.algorithm.objectives import Tokens
 from memsearcher.algorithm.settings import Denominator, LossSettings
 from memsearcher.learner import lora
 from memsearcher.learner.memory_profile import profile_memory
 from memsearcher.learner.model import as_published, layers_of, load_model, shard, stored_weights
+from memsearcher.learner.objective import apply_objective, load_objective
 from memsearcher.learner.packing import (
     Pack,
     Update,
     largest_pack,
-    pack,
+    make_pack,
     pack_update,
     repack,
     split_fixed,
@@ -29,7 +34,8 @@ from memsearcher.learner.packing import (
 from memsearcher.learner.recomputation import Recomputation
 from memsearcher.learner.scorers import PackedScorer, Scorer, fixed_logprobs, packing_fault, token_logprobs
 from memsearcher.learner.settings import Device, LearnerSettings, Precision
-from memsearcher.utils.errors import UserError
+from memsearcher.utils.errors import UserCodeError, UserError
+from memsearcher.utils.user_code import Function
 
 Sums = dict[str, Tensor]
 
@@ -69,26 +75,37 @@ class Learner:
         self.optimizer = torch.optim.AdamW(
             self._trained, settings.learning_rate, weight_decay=settings.weight_decay, fused=True
         )
-        for own in self._trained:  # Now, so that the memory is taken, and every checkpoint has every weight's state.
-            moments = {name: torch.zeros_like(own) for name in ("exp_avg", "exp_avg_sq")}
-            self.optimizer.state[own] = {"step": torch.zeros((), device=self.device), **moments}
+        for weight in self._trained:  # Now, so that the memory is taken, and every checkpoint has every weight's state.
+            moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+            self.optimizer.state[weight] = {"step": torch.zeros((), device=self.device), **moments}
         self.skipped_in_a_row = 0
+        self.weights_changed = False  # By the latest `update`, even if it failed.
         self._free_memory()
 
-    def update(self, groups: Sequence[Sequence[Sample]], loss: LossSettings, temperature: float) -> dict[str, float]:
+    def update(
+        self,
+        groups: Sequence[Sequence[Sample]],
+        loss: LossSettings,
+        temperature: float,
+        objective: Function | None = None,
+    ) -> dict[str, float]:
         """Learn from one batch of rollouts, in one or more optimiser steps. Returns the means over those steps."""
+        objective, self.weights_changed = objective or load_objective(loss), False
         self._set_rate(self.settings.learning_rate)
         split = split_fixed if self.settings.mini_batches == "fixed" else split_updates
         updates = split(groups, self.settings.contexts_per_update, loss.skip_tied_groups)
-        steps = [self._packs(update, loss.denominator) for update in updates]
+        steps = [self._packs(update, loss.denominator, loss.constant_tokens) for update in updates]
         # During the first optimiser step the policy still is the old policy, so that step needs no extra pass.
-        by_learner = loss.old_policy == "learner"
-        old = [None, *(self._old_logprobs(packs, temperature) if by_learner else None for packs in steps[1:])]
-        reports = [self._grpo_step(packs, own, loss, temperature) for packs, own in zip(steps, old, strict=False)]
+        later = steps[1:] if loss.old_policy == "learner" else []
+        old = [None, *(self._old_logprobs(packs, temperature, objective.is_own) for packs in later)]
+        reports = [
+            self._grpo_step(packs, logprobs, objective, loss, temperature)
+            for packs, logprobs in itertools.zip_longest(steps, old[: len(steps)])
+        ]
         self._free_memory()
 
         applied = [report for report in reports if report]
-        means = {name: fmean(report[name] for report in applied) for name in (applied[0] if applied else ())}
+        means = {name: fmean(report.get(name, 0.0) for report in applied) for one in applied for name in one}
         if applied:  # Only before any update does the gap tell whether the two sides hold the same model.
             means["logprob_gap"] = applied[0]["logprob_gap"]
         return means | {"updates": len(applied), "skipped_updates": len(reports) - len(applied)}
@@ -97,13 +114,13 @@ class Learner:
         """One optimiser step of cross-entropy on the demonstrated tokens."""
         self._set_rate(learning_rate)
         sums: Sums = defaultdict(self._zero)
-        for own in self._packs(Update(samples), "tokens"):
-            self._backward({"loss": -token_logprobs(self.policy, own, 1.0)[0]}, own, sums)
+        for pack in self._packs(Update(samples), "tokens"):
+            self._backward({"loss": -token_logprobs(self.policy, pack, 1.0)[0]}, pack, sums)
         return self._step(sums)
 
     def logprobs(self, samples: Sequence[Sample], temperature: float = 1.0) -> list[list[float]]:
         """What the policy now gives each sample's sampled tokens."""
-        packs = [pack([sample], [1.0], self.device) for sample in samples]
+        packs = [make_pack([sample], [1.0], self.device) for sample in samples]
         return [logprobs.tolist() for logprobs in fixed_logprobs(self.policy, packs, temperature)]
 
     def weights(self, dtype: torch.dtype, empty: bool = False) -> Iterator[tuple[str, Tensor]]:
@@ -126,34 +143,50 @@ class Learner:
         self._free_memory()
         return plan
 
-    def _old_logprobs(self, packs: list[Pack], temperature: float) -> list[Tensor]:
-        """For each pack, of the tokens that have an advantage. The others' ratio is multiplied by 0."""
-        samples = [sample for own in packs for sample in own.samples if sample.advantage]
+    def _old_logprobs(self, packs: list[Pack], temperature: float, of_all: bool) -> list[tuple[Tensor, Tensor]]:
+        """For each pack, which tokens have one, and the values. A built-in objective needs none with no advantage."""
+        wanted = [[of_all or sample.has_advantage for sample in pack.samples] for pack in packs]
+        samples = [
+            one for pack, own in zip(packs, wanted, strict=True) for one in itertools.compress(pack.samples, own)
+        ]
         found = torch.cat(fixed_logprobs(self.policy, repack(samples, self._pack_tokens, self.device), temperature))
-        return list(found.split([int(own.advantages.count_nonzero()) for own in packs]))
+        masks = [pack.tokens_of(own) for pack, own in zip(packs, wanted, strict=True)]
+        return list(zip(masks, found.split([int(mask.sum()) for mask in masks]), strict=True))
+
+    def _reference_logprobs(self, packs: list[Pack], temperature: float) -> list[Tensor] | None:
+        if self.reference is None:
+            return None
+        with lora.adapters_off(self.reference):
+            return fixed_logprobs(self.reference, packs, temperature)
 
     def _grpo_step(
-        self, packs: list[Pack], old: list[Tensor] | None, loss: LossSettings, temperature: float
+        self,
+        packs: list[Pack],
+        old: list[tuple[Tensor, Tensor]] | None,
+        objective: Function,
+        loss: LossSettings,
+        temperature: float,
     ) -> dict[str, float]:
-        reference = None
-        if self.reference is not None:
-            with lora.adapters_off(self.reference):
-                reference = fixed_logprobs(self.reference, packs, temperature)
+        reference, fault = self._reference_logprobs(packs, temperature), None
         sums: Sums = defaultdict(self._zero)
-        for index, own in enumerate(packs):
-            logprobs, entropy = token_logprobs(self.policy, own, temperature)
-            old_logprobs = own.sampler_logprobs if loss.old_policy == "sampler" else logprobs.detach()
-            if old:
-                old_logprobs = old_logprobs.masked_scatter(own.advantages != 0, old[index])
+        for index, pack in enumerate(packs):
+            logprobs, entropy = token_logprobs(self.policy, pack, temperature)
+            old_logprobs = pack.sampler_logprobs if loss.old_policy == "sampler" else logprobs.detach()
+            old_logprobs = old_logprobs.masked_scatter(*old[index]) if old else old_logprobs
             reference_logprobs = reference[index] if reference else logprobs.detach()
-            terms = grpo_terms(logprobs, old_logprobs, reference_logprobs, entropy, own.advantages, loss)
-            terms["logprob_gap"] = (logprobs - own.sampler_logprobs).abs()
-            terms["credited"] = (own.advantages != 0).float()
+            tokens = Tokens(logprobs, old_logprobs, reference_logprobs, entropy, pack.advantages, pack.replies)
+            try:
+                policy_loss, terms = apply_objective(objective, tokens, pack)
+            except UserCodeError as error:  # Every pass is a collective, so this rank goes on until all can stop.
+                policy_loss, terms, fault = logprobs * 0, {}, fault or error
+            terms |= token_losses(policy_loss, tokens, loss)
+            terms["logprob_gap"] = (logprobs - pack.sampler_logprobs).abs()
+            terms["credited"] = (pack.advantages != 0).float()
             terms["old_policy_kl"] = terms["old_policy_kl"] * terms["credited"]
             if not reference:
                 del terms["kl"]  # Not measured, which is not the same as 0.
-            self._backward(terms, own, sums)
-        if report := self._step(sums):
+            self._backward(terms, pack, sums)
+        if report := self._step(sums, fault):
             report["old_policy_kl"] /= report.pop("credited") or 1.0
         return report
 
@@ -162,25 +195,32 @@ class Learner:
         """A longer context gets a pack to itself, as every one does on the plain path."""
         return 1 if self.packing_fault else self.settings.micro_batch_tokens
 
-    def _packs(self, update: Update, denominator: Denominator) -> list[Pack]:
-        return pack_update(update, denominator, self._pack_tokens, dist.get_rank(), dist.get_world_size(), self.device)
+    def _packs(self, update: Update, denominator: Denominator, constant: int = 1) -> list[Pack]:
+        place = (dist.get_rank(), dist.get_world_size(), self.device)
+        return pack_update(update, denominator, self._pack_tokens, *place, constant)
 
-    def _backward(self, terms: dict[str, Tensor], own: Pack, sums: Sums) -> None:
+    def _backward(self, terms: dict[str, Tensor], pack: Pack, sums: Sums) -> None:
         # The weights already hold the whole step's denominator, so undo FSDP2's averaging over ranks.
-        (terms["loss"] @ own.weights * dist.get_world_size()).backward()
-        sums["weight"] += own.weights.sum()
+        (terms["loss"] @ pack.weights * dist.get_world_size()).backward()
+        sums["weight"] += pack.weights.sum()
         for name, term in terms.items():
-            sums[name] += term.detach() @ own.weights
+            sums[name] += term.detach() @ pack.weights
 
-    def _step(self, sums: Sums) -> dict[str, float]:
+    def _step(self, sums: Sums, fault: UserCodeError | None = None) -> dict[str, float]:
         """Apply the gradient and report on it. One that is not finite touches nothing, and the report is empty."""
-        totals = torch.stack(list(sums.values()))
-        dist.all_reduce(totals)
+        by_rank: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(by_rank, (dict(zip(sums, torch.stack([*sums.values()]).tolist(), strict=True)), fault))
+        if first_fault := next((error for _, error in by_rank if error), None):
+            self.optimizer.zero_grad()
+            raise first_fault
+        names = dict.fromkeys(name for totals, _ in by_rank for name in totals)
+        report = {name: sum(totals.get(name, 0.0) for totals, _ in by_rank) for name in names}
         sharded_norm = torch.nn.utils.clip_grad_norm_(self._trained, self.settings.max_grad_norm)
         norm = sharded_norm.full_tensor()  # type: ignore[attr-defined]
-        finite = bool(norm.isfinite() and totals.isfinite().all())
+        finite = bool(norm.isfinite()) and all(map(math.isfinite, report.values()))
         if finite:
             self.optimizer.step()
+            self.weights_changed = True
         self.optimizer.zero_grad()
 
         self.skipped_in_a_row = 0 if finite else self.skipped_in_a_row + 1
@@ -189,7 +229,6 @@ class Learner:
                 f"The gradient was not finite in {self.skipped_in_a_row} updates in a row, and none was applied. "
                 "Lower the learning rate, or set precision=float32."
             )
-        report = dict(zip(sums, totals.tolist(), strict=True))
         weight = report.pop("weight") or 1.0  # Below 1 if groups were skipped. The report is of the tokens trained on.
         return {name: total / weight for name, total in report.items()} | {"grad_norm": norm.item()} if finite else {}
 

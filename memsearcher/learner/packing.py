@@ -38,8 +38,14 @@ class Pack:
     places: Tensor  # [L], the token of the tree from which each is predicted
     targets: Tensor  # [L]
     advantages: Tensor  # [L]
+    replies: Tensor  # [L], which of its context's replies each is in
     sampler_logprobs: Tensor  # [L]
     weights: Tensor  # [L], which sum to the update's over all the packs of all the ranks in a step that skips nothing
+
+    def tokens_of(self, chosen: Sequence[bool]) -> Tensor:
+        """[L], from a choice for each sample."""
+        counts = torch.tensor([len(sample.context.logprobs) for sample in self.samples], dtype=torch.long)
+        return torch.tensor(chosen, dtype=torch.bool).repeat_interleave(counts).to(self.targets.device)
 
 
 def split_updates(groups: Sequence[Sequence[Sample]], contexts_per_update: int, skip_tied: bool) -> list[Update]:
@@ -68,7 +74,13 @@ def split_fixed(groups: Sequence[Sequence[Sample]], contexts_per_update: int, sk
 
 
 def pack_update(
-    update: Update, denominator: Denominator, max_tokens: int, rank: int, num_ranks: int, device: torch.device
+    update: Update,
+    denominator: Denominator,
+    max_tokens: int,
+    rank: int,
+    num_ranks: int,
+    device: torch.device,
+    constant: int = 1,
 ) -> list[Pack]:
     """This rank's part of one optimiser step. A context longer than `max_tokens` gets a pack to itself.
 
@@ -76,34 +88,38 @@ def pack_update(
     Every rank gets the same number of packs, some of them empty if need be, because each pass is a collective.
     """
     counts = [count for sample in (*update.trained, *update.skipped) if (count := len(sample.context.logprobs))]
-    total = sum(counts)
+    total = len(counts) * constant if denominator == "constant" else sum(counts)
     samples = sorted((own for own in update.trained if own.context.logprobs), key=lambda own: _inputs(own.context))
-    sizes = [total if denominator == "tokens" else len(own.context.logprobs) * len(counts) for own in samples]
+    sizes = [len(own.context.logprobs) * len(counts) if denominator == "contexts" else total for own in samples]
     weights = [update.weight / size for size in sizes]
     cuts = _cut([_inputs(sample.context) for sample in samples], max_tokens, num_ranks)
-    return [pack(samples[own], weights[own], device) for own in cuts[rank::num_ranks]]
+    return [make_pack(samples[own], weights[own], device) for own in cuts[rank::num_ranks]]
 
 
 def repack(samples: Sequence[Sample], max_tokens: int, device: torch.device) -> list[Pack]:
     """Some of this rank's samples, in their order, for a pass with no loss. Collective: all ranks get as many packs."""
     inputs, counts = [_inputs(sample.context) for sample in samples], [0] * dist.get_world_size()
     dist.all_gather_object(counts, len(_cut(inputs, max_tokens, 1)))
-    return [pack(samples[own], [0.0] * len(samples[own]), device) for own in _cut(inputs, max_tokens, max(counts))]
+    return [make_pack(samples[own], [0.0] * len(samples[own]), device) for own in _cut(inputs, max_tokens, max(counts))]
 
 
-def pack(samples: Sequence[Sample], weights: Sequence[float], device: torch.device) -> Pack:
+def make_pack(samples: Sequence[Sample], weights: Sequence[float], device: torch.device) -> Pack:
     """Sorted samples share the most. `weights` has one for each sample, which each of its sampled tokens gets."""
     contexts = [sample.context for sample in samples]
     inputs = list(map(_inputs, contexts)) or [[0]]
     tree = PrefixTree(inputs, shared_lengths(inputs), device)
-    counts = torch.tensor([len(context.logprobs) for context in contexts], dtype=torch.long)
+    lengths = [context.reply_lengths() for context in contexts]
+    counts = torch.tensor(list(itertools.chain.from_iterable(lengths)), dtype=torch.long)
 
     def at_sampled(rows: Sequence[list[int]]) -> Tensor:
         picked = (itertools.compress(row, own.loss_mask[1:]) for row, own in zip(rows, contexts, strict=False))
         return torch.tensor(list(itertools.chain.from_iterable(picked)), dtype=torch.long, device=device)
 
-    def by_token(values: Sequence[float]) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32).repeat_interleave(counts).to(device)
+    def by_token(values: Sequence[float | tuple[float, ...]]) -> Tensor:
+        """From a value for each sample, or for each of its replies."""
+        pairs = zip(values, lengths, strict=True)
+        by_reply = [one for value, own in pairs for one in (value if isinstance(value, tuple) else [value] * len(own))]
+        return torch.tensor(by_reply, dtype=torch.float32).repeat_interleave(counts).to(device)
 
     return Pack(
         samples=samples,
@@ -111,6 +127,7 @@ def pack(samples: Sequence[Sample], weights: Sequence[float], device: torch.devi
         places=at_sampled(tree.paths),
         targets=at_sampled([context.token_ids[1:] for context in contexts]),
         advantages=by_token([sample.advantage for sample in samples]),
+        replies=by_token([tuple(range(len(own))) for own in lengths]).long(),
         sampler_logprobs=torch.tensor([value for own in contexts for value in own.logprobs], device=device),
         weights=by_token(weights),
     )
@@ -124,11 +141,11 @@ def largest_pack(max_tokens: int, context_tokens: int, device: torch.device) -> 
     for row in range(1 + (rest // ending if length - ending >= MIN_SHARED else rest // length)):
         token_ids, sampled = [0] * (length - ending) + [row % 2] * (ending + 1), 1 if row else min(length, 1024)
         samples.append(Sample(Context(token_ids, [False] * (length + 1 - sampled) + [True] * sampled, [0.0] * sampled)))
-    return pack(samples, [0.0] * len(samples), device)
+    return make_pack(samples, [0.0] * len(samples), device)
 
 
 def _is_tied(group: Sequence[Sample]) -> bool:
-    return not any(sample.advantage for sample in group)
+    return not any(sample.has_advantage for sample in group)
 
 
 def _inputs(context: Context) -> list[int]:

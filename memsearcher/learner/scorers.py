@@ -13,7 +13,7 @@ from memsearcher.algorithm.group import Sample
 from memsearcher.learner import head
 from memsearcher.learner.attention import TREE_ATTENTION
 from memsearcher.learner.model import layers_of, load_model
-from memsearcher.learner.packing import Pack, pack
+from memsearcher.learner.packing import Pack, make_pack
 from memsearcher.learner.tree import MIN_SHARED, PrefixTree
 
 _NOISE_FACTOR, _LEAST_NOISE = 20, 1e-6  # The paths agree if they differ by less than so many times the noise.
@@ -83,19 +83,21 @@ def packing_fault(folder: Path, device: torch.device) -> str | None:
     samples = [Sample(Context(row, [False] + [True] * (len(row) - 1), [0.0] * (len(row) - 1))) for row in rows]
 
     plain = Scorer(_in_float32(causal, device))
-    expected = torch.cat([token_logprobs(plain, pack([own], [1.0], device), 1.0)[0] for own in samples])
+    expected = torch.cat([token_logprobs(plain, make_pack([own], [1.0], device), 1.0)[0] for own in samples])
     # How much rounding matters differs by model, a thousandfold. To see it, the products' last bits are shaken.
     for module in causal.modules():
         if type(module) is torch.nn.Linear:
             module.register_forward_hook(
                 lambda _, __, out: out * (1 + 2e-7 * torch.randn(out.shape, generator=rng).to(out))
             )
-    again = token_logprobs(plain, pack(samples[:1], [1.0], device), 1.0)[0]
+    again = token_logprobs(plain, make_pack(samples[:1], [1.0], device), 1.0)[0]
     noise = (again - expected[: len(again)]).abs().max().clamp(min=_LEAST_NOISE)
     del causal, plain
     try:
         packed = PackedScorer(_in_float32(load_model(folder, PackedScorer.attention), device))
-        error = (token_logprobs(packed, pack(samples, [1.0] * len(samples), device), 1.0)[0] - expected).abs().max()
+        error = (
+            (token_logprobs(packed, make_pack(samples, [1.0] * len(samples), device), 1.0)[0] - expected).abs().max()
+        )
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # Models fail on a foreign attention in every way, and each means the same.

@@ -4,10 +4,12 @@ import json
 import re
 from typing import Any
 
-from memsearcher.agent.parsing import BadCall
+from memsearcher.agent.parsing import SEARCH_TOOL
 from memsearcher.agent.protocol import Protocol
 from memsearcher.agent.rules import BREAK, END, START, Rules
 from memsearcher.agent.trajectory import Search
+from memsearcher.original import parsing
+from memsearcher.utils.errors import BadCall
 
 
 def rules_of(protocol: Protocol) -> Rules:
@@ -38,14 +40,23 @@ class OriginalRules(Rules):
     def for_server(self, text: str, automatic_start: str | None) -> str:
         return text if automatic_start is None else text.replace(BREAK, "")
 
+    def memory_reply_tokens(self, tag_tokens: int) -> int:
+        return self.protocol.max_reply_tokens
+
     def show(self, search: Search, passages: str) -> str:
         return search.error or passages.strip()
 
+    def calls(self, reply: str) -> list[str]:
+        return parsing.blocks(reply, "tool_call")
+
+    def answer(self, reply: str) -> str | None:
+        return parsing.parse_answer(reply)
+
     def memory(self, reply: str) -> str | None:
-        written = super().memory(reply)
+        written = parsing.parse_memory(reply)
         return written or None if self._training else written
 
-    def parse_call(self, call: str) -> tuple[str, int]:
+    def parse_call(self, call: str) -> tuple[Any, dict[str, Any]]:
         """With the errors that its checkpoints met, its retriever's included."""
         try:
             arguments = json.loads(call)["arguments"]
@@ -66,4 +77,5 @@ class OriginalRules(Rules):
             raise BadCall("error: 400")
         if top_n < 1 or re.search("[\ud800-\udfff]", query):
             raise BadCall("error: 500")
-        return query[: self.protocol.max_query_chars], min(int(top_n), self.protocol.max_top_n)
+        query, top_n = query[: self.protocol.max_query_chars], min(int(top_n), self.protocol.max_top_n)
+        return SEARCH_TOOL, {"query": query, "top_n": top_n}

@@ -1,9 +1,9 @@
 """An async client for our search server or the authors'."""
 
-import asyncio
 from typing import Any
 
 from memsearcher.agent.trajectory import Passage
+from memsearcher.utils.coroutines import run_to_end
 from memsearcher.utils.http_client import RetryPolicy, Service, api_key
 
 KEY_VARIABLE = "MEMSEARCHER_RETRIEVER_API_KEY"
@@ -32,7 +32,7 @@ def check_retriever(url: str) -> dict[str, Any]:
             index = (await client.describe("/health")).get("index")
             return index if isinstance(index, dict) else {"url": client.url}
 
-    return asyncio.run(check())
+    return run_to_end(check())
 
 
 def _passages(reply: Any) -> list[Passage]:

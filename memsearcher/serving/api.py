@@ -1,27 +1,25 @@
 """The public Python API. docs/asking.md describes it."""
 
 import asyncio
-import functools
 import math
-import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
-from typing import Any, Self, get_args
+from typing import Any, Self, overload
 
 from memsearcher.agent.events import Event
 from memsearcher.agent.interfaces import Sampling
-from memsearcher.agent.protocol import AgentName
 from memsearcher.agent.runner import Agent
+from memsearcher.evaluation import CONCURRENCY
 from memsearcher.evaluation.assembly import describe_retriever, start_agent
-from memsearcher.evaluation.options import AgentOptions
+from memsearcher.evaluation.options import Place, agent_options
 from memsearcher.evaluation.policy import open_policy
-from memsearcher.inference.settings import Engine
 from memsearcher.serving.results import Answer
+from memsearcher.utils.coroutines import all_of
 from memsearcher.utils.errors import UserError
 
-Place = str | os.PathLike[str]
+Retrieve = Callable[[str, int], Any]
 Watcher = Callable[[Event], object]
 
 _NOT_OPEN = "The agent is not open. Ask inside its `with` or `async with` block."
@@ -30,29 +28,8 @@ _NOT_OPEN = "The agent is not open. Ask inside its `with` or `async with` block.
 class AsyncMemSearcher:
     """Use it with `async with`. The arguments are the flags of `memsearcher ask`. Questions may be asked at once."""
 
-    def __init__(
-        self,
-        model: Place,
-        retriever: Place | None = None,
-        *,
-        agent: str | None = None,
-        protocol: Place | None = None,
-        max_turns: int | None = None,
-        tokenizer: Place | None = None,
-        model_name: str | None = None,
-        engine: Engine = "auto",
-        timeout: float = 600.0,
-        retries: int = 5,
-    ) -> None:
-        for value, choices in ((agent or "memsearcher", get_args(AgentName)), (engine, get_args(Engine))):
-            if value not in choices:
-                raise UserError(f"There is no {value!r}. Choose one of: {', '.join(choices)}.")
-        if (max_turns is not None and max_turns < 1) or not timeout > 0 or retries < 0:
-            raise UserError("max_turns must be 1 or more, timeout above 0, and retries 0 or more.")
-        index, prompts, files = (os.fspath(own) if own else None for own in (retriever, protocol, tokenizer))
-        self._options = AgentOptions(
-            os.fspath(model), index, agent, prompts, max_turns, files, model_name, engine, timeout, retries
-        )
+    def __init__(self, model: Place, retriever: Place | Retrieve | None = None, **options: Any) -> None:
+        self._options = agent_options(model, retriever, **options)
         self._agent: Agent | None = None
 
     async def __aenter__(self) -> Self:
@@ -66,16 +43,42 @@ class AsyncMemSearcher:
         self._agent = None
         await self._closing.aclose()
 
+    @overload
     async def ask(
         self, question: str, *, on_event: Watcher | None = None, temperature: float = 0.0, seed: int = 0
-    ) -> Answer:
-        """`on_event` is called as each thought, search and memory happens. Cancelling this ends the work."""
-        if self._agent is None:
+    ) -> Answer: ...
+
+    @overload
+    async def ask(
+        self,
+        question: list[str] | tuple[str, ...],
+        *,
+        on_event: Watcher | None = None,
+        temperature: float = 0.0,
+        seed: int = 0,
+    ) -> list[Answer]: ...
+
+    async def ask(
+        self, question: str | Iterable[str], *, on_event: Watcher | None = None, temperature: float = 0.0, seed: int = 0
+    ) -> Answer | list[Answer]:
+        """One question, or a list of them at once. `on_event` is called as each thought, search and memory happens."""
+        if (agent := self._agent) is None:
             raise UserError(_NOT_OPEN)
-        if not question.strip():
-            raise UserError("The question is blank. Write one.")
+        questions = [question] if isinstance(question, str) else list(question)
+        if not all(isinstance(text, str) and text.strip() for text in questions):
+            raise UserError("A question is blank, or is not text. Write one.")
         if not 0 <= temperature < math.inf:
             raise UserError("The temperature must be 0 or more.")
+        room = asyncio.Semaphore(CONCURRENCY)
+
+        async def answer(text: str) -> Answer:
+            async with room:
+                return await self._answer(agent, text.strip(), on_event, Sampling(temperature), seed)
+
+        return await (answer(question) if isinstance(question, str) else all_of(map(answer, questions)))
+
+    @staticmethod
+    async def _answer(agent: Agent, question: str, on_event: Watcher | None, sampling: Sampling, seed: int) -> Answer:
         events: list[Event] = []
 
         def watch(event: Event) -> None:
@@ -83,17 +86,16 @@ class AsyncMemSearcher:
             if on_event:
                 on_event(event)
 
-        return Answer.of(await self._agent.run(question.strip(), Sampling(temperature), str(seed), watch), events)
+        return Answer.of(await agent.run(question, sampling, str(seed), watch, question), events)
 
 
 class MemSearcher:
     """The same, with `with`. Its work runs in a thread, so it also serves in a notebook, and from several threads."""
 
-    @functools.wraps(AsyncMemSearcher.__init__, assigned=())  # type: ignore[misc]  # For help().
-    def __init__(self, model: Place, retriever: Place | None = None, **options: Any) -> None:
+    def __init__(self, model: Place, retriever: Place | Retrieve | None = None, **options: Any) -> None:
         self._agent = AsyncMemSearcher(model, retriever, **options)
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._asking: set[Future[Answer]] = set()
+        self._asking: set[Future[Any]] = set()
 
     def __enter__(self) -> Self:
         opened: Future[asyncio.AbstractEventLoop] = Future()
@@ -114,12 +116,32 @@ class MemSearcher:
         self._left.set_result(None)
         self._thread.join()
 
-    def ask(self, question: str, *, on_event: Watcher | None = None, temperature: float = 0.0, seed: int = 0) -> Answer:
+    @overload
+    def ask(
+        self, question: str, *, on_event: Watcher | None = None, temperature: float = 0.0, seed: int = 0
+    ) -> Answer: ...
+
+    @overload
+    def ask(
+        self,
+        question: list[str] | tuple[str, ...],
+        *,
+        on_event: Watcher | None = None,
+        temperature: float = 0.0,
+        seed: int = 0,
+    ) -> list[Answer]: ...
+
+    def ask(
+        self, question: str | Iterable[str], *, on_event: Watcher | None = None, temperature: float = 0.0, seed: int = 0
+    ) -> Answer | list[Answer]:
         if (loop := self._loop) is None:
             raise UserError(_NOT_OPEN)
         if threading.current_thread() is self._thread:
             raise UserError("An on_event function cannot wait for another answer. Ask after it has returned.")
-        work = self._agent.ask(question, on_event=on_event, temperature=temperature, seed=seed)
+        asked: Any = question
+        work: Coroutine[Any, Any, Answer | list[Answer]] = self._agent.ask(
+            asked, on_event=on_event, temperature=temperature, seed=seed
+        )
         self._asking.add(future := asyncio.run_coroutine_threadsafe(work, loop))
         try:
             return future.result()

@@ -1,35 +1,29 @@
 """The training settings as types. `configs/train.yaml` has their defaults and explains each."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import yaml
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    GetPydanticSchema,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    TypeAdapter,
 )
 
 from memsearcher.agent.interfaces import Sampling
 from memsearcher.agent.protocol import Protocol
-from memsearcher.algorithm.rewards import RewardRule
+from memsearcher.agent.runner import AgentCode
 from memsearcher.algorithm.settings import LossSettings
 from memsearcher.inference.settings import Engine
 from memsearcher.learner.settings import LearnerSettings
 from memsearcher.utils.errors import require
-from memsearcher.utils.files import FORMAT_VERSION
-from memsearcher.utils.run_layout import CONFIG
-from memsearcher.utils.settings import compose_settings, flatten, validate
-
-_BEFORE_THEY_EXISTED = {"data.drop_last": False, "learner.mini_batches": "even"}  # Of settings that recipes change.
+from memsearcher.utils.user_code import Function
 
 
 def _as_list(value: Any) -> Any:
@@ -126,6 +120,23 @@ class Timeouts:
 
 
 @dataclass(frozen=True)
+class Functions:
+    """What the settings name, loaded."""
+
+    reward: Function
+    advantage: Function
+    objective: Function
+    agent: AgentCode
+    retriever: Function | None  # Only from Python.
+
+    @property
+    def records(self) -> dict[str, Any]:
+        """The name and hash of each that is the user's own."""
+        functions = filter(None, (self.reward, self.advantage, self.objective, self.retriever))
+        return {function.role: function.record for function in functions if function.is_own} | self.agent.records
+
+
+@dataclass(frozen=True)
 class Config:
     model: Text
     save_path: FullPath
@@ -147,17 +158,23 @@ class Config:
     cluster: ClusterSettings
     sampler: SamplerSettings
     rollout: RolloutSettings
-    reward: RewardRule
+    reward: str
+    reward_args: dict[str, Any]
+    advantage: str
+    advantage_args: dict[str, Any]
     advantage_contexts: Literal["all", "last"]
     loss: LossSettings
     learner: LearnerSettings
     sft: SFTSettings
     recovery: RecoverySettings
     timeouts: Timeouts
+    tools: Annotated[list[str], BeforeValidator(_as_list)]
     protocol: Protocol
+    functions: Annotated[Functions, GetPydanticSchema(lambda _, handler: handler(Any)), Field(exclude=True)]
 
     def __post_init__(self) -> None:
-        require(self.protocol.agent in ("memsearcher", "react"), "agent must be memsearcher or react for training")
+        can_learn = self.protocol.agent in ("memsearcher", "react") or self.protocol.has_own_agent
+        require(can_learn, "agent must be memsearcher or react for training, or one of your own")
         require(self.data.test or not self.validate_every, "validate_every needs held-out questions in data.test")
         by_sampler = self.loss.old_policy == "sampler"
         require(by_sampler or not self.rollout.overlap, "rollout.overlap needs loss.old_policy=sampler")
@@ -165,29 +182,3 @@ class Config:
     def num_steps(self, num_questions: int) -> int:
         epoch = num_questions / self.rollout.questions
         return self.steps or max(math.floor(epoch) if self.data.drop_last else math.ceil(epoch), 1)
-
-
-def load_config(overrides: Sequence[str]) -> Config:
-    config = validate(Config, compose_settings("train", overrides))
-    if older := _predated(config.save_path):
-        return validate(Config, compose_settings("train", [*(f"{k}={own}" for k, own in older.items()), *overrides]))
-    return config
-
-
-def config_yaml(config: Config) -> str:
-    """The resolved settings, as a run folder stores them. An older run stays without those that it predates."""
-    values = {"format_version": FORMAT_VERSION, **TypeAdapter(Config).dump_python(config, mode="json")}
-    for key, before in _predated(config.save_path).items():
-        section, name = key.split(".")
-        if values[section][name] == before:
-            del values[section][name]
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
-
-
-def _predated(run: Path) -> dict[str, Any]:
-    """A run with checkpoints from before one of these settings existed goes on as it began."""
-    try:
-        stored = dict(flatten(yaml.safe_load((run / CONFIG).read_bytes())))
-    except (OSError, AttributeError, yaml.YAMLError):  # It is no run, which claiming the folder will tell.
-        return {}
-    return {key: own for key, own in _BEFORE_THEY_EXISTED.items() if key not in stored and any(run.glob("*/actor"))}

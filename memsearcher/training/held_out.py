@@ -16,6 +16,7 @@ from memsearcher.training.config import Config
 from memsearcher.training.distributed.worker_group import WorkerGroup
 from memsearcher.training.logging import MetricsLogger
 from memsearcher.training.setup import Setup
+from memsearcher.utils.coroutines import run_to_end
 from memsearcher.utils.hub import weights_fingerprint
 from memsearcher.utils.ray_actors import seconds_left
 from memsearcher.utils.run_layout import EVALUATION
@@ -63,13 +64,15 @@ class HeldOut:
     def _answer(self, out: Path, identity: dict[str, str], load: Path | None) -> dict[str, Any]:
         setup, workers = self._setup, self._workers
         identity |= {"engine": setup.hardware.engine, "precision": setup.hardware.precision}
-        settings = describe_settings(identity, setup.chat.protocol, setup.index, self._config.data.test_limit)
+        settings = describe_settings(
+            identity, setup.chat.protocol, setup.index, self._config.functions.agent, self._config.data.test_limit
+        )
 
         def answer() -> None:
             if load:
                 workers.rollouts.call("load_weights", load)
             answering = answer_missing(workers.rollouts.answer, setup.held_out, out)
-            if fault := asyncio.run(asyncio.wait_for(answering, seconds_left())):
+            if fault := run_to_end(asyncio.wait_for(answering, seconds_left())):
                 raise fault
 
         with ExitStack() as stack:

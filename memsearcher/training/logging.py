@@ -1,6 +1,7 @@
 """What a run reports as it goes: the console, `metrics.jsonl`, the other loggers and saved rollouts."""
 
 import logging
+import statistics
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -86,6 +87,14 @@ class MetricsLogger:
 
 
 def _rows(group: Group) -> Iterator[dict[str, Any]]:
-    for trajectory, reward, advantage in zip(group.trajectories, group.scores, group.advantages, strict=True):
-        scored = {"reward": reward.value, "reward_reason": reward.reason, "advantage": advantage}
-        yield scored | trajectory_row(group.question, trajectory)
+    for trajectory, reward, by_turn in zip(group.trajectories, group.scores, group.advantages, strict=True):
+        values = [value for pair in by_turn for value in pair]
+        row = {"reward": reward.value, "reward_reason": reward.reason, "advantage": statistics.mean(values)}
+        further: dict[str, Any] = {
+            "reward_parts": reward.parts,
+            "turn_advantages": by_turn if len(set(values)) > 1 else None,
+        }
+        further["metadata"] = group.question.metadata
+        yield (
+            row | {name: value for name, value in further.items() if value} | trajectory_row(group.question, trajectory)
+        )

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from memsearcher.agent.trajectory import StopReason
+from memsearcher.agent.trajectory import StopReason, Trajectory
 from memsearcher.algorithm.group import Group
+from memsearcher.algorithm.rewards import Reward
 from memsearcher.evaluation.metrics import score_answer
 
 
@@ -12,6 +13,8 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
     """Rewards and shares are by trajectory: by context, long ones would count several times."""
     trajectories = [trajectory for group in groups for trajectory in group.trajectories]
     rewards = [reward for group in groups for reward in group.scores]
+    advantages = [turns for group in groups for turns in group.advantages]
+    parts = dict.fromkeys(name for reward in rewards for name in reward.parts)
     turns = [turn for trajectory in trajectories for turn in trajectory.turns]
     scores = [score_answer(t.answer or "", g.question.golden_answers) for g in groups for t in g.trajectories]
     contexts = [context for trajectory in trajectories for context in trajectory.contexts]
@@ -19,11 +22,12 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
     memory_tokens = [turn.memory_tokens for turn in turns if turn.memory is not None]
     return {
         "reward": fmean(reward.value for reward in rewards),
+        **{f"reward/{name}": fmean(one.parts[name] for one in rewards if name in one.parts) for name in parts},
         "em": fmean(score["em"] for score in scores),
         "f1": fmean(score["f1"] for score in scores),
-        "format_failures": fmean(not reward.well_formed for reward in rewards),
+        "format_failures": fmean(map(_is_malformed, trajectories, rewards)),
         "tied_groups": fmean(group.tied for group in groups),
-        "abs_advantage": fmean(abs(advantage) for group in groups for advantage in group.advantages),
+        "abs_advantage": fmean(fmean(abs(one) for pair in turns for one in pair) for turns in advantages),
         "turns": len(turns) / len(trajectories),
         "bad_calls": _mean(search.error is not None for turn in turns for search in turn.searches),
         "context_tokens": _mean(context_tokens),
@@ -34,6 +38,10 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
         **{f"cut_{kind}": sum(turn.cuts.count(kind) for turn in turns) for kind in ("question", "passage", "memory")},
         **{f"stop_{reason}": fmean(t.stop_reason is reason for t in trajectories) for reason in StopReason},
     }
+
+
+def _is_malformed(trajectory: Trajectory, reward: Reward) -> bool:
+    return reward.reason not in ("overlap", "no_overlap") if reward.reason else trajectory.answer is None
 
 
 def _mean(values: Iterable[float]) -> float:

@@ -13,7 +13,18 @@ from memsearcher.utils.files import read_record, write_text
 from memsearcher.utils.hub import is_hub_name
 from memsearcher.utils.run_layout import CONFIG, EVALUATION, WARM_START
 
-_RECIPE = ("seed", "rollout", "reward", "advantage_contexts", "loss", "learner", "sft")
+_RECIPE = (
+    "seed",
+    "rollout",
+    "reward",
+    "reward_args",
+    "advantage",
+    "advantage_args",
+    "advantage_contexts",
+    "loss",
+    "learner",
+    "sft",
+)
 _SEAL = "<!-- MemSearcher rewrites this card only while it is unedited: {} -->\n"
 _CARD = """---
 {metadata}---
@@ -81,7 +92,9 @@ def _results(evaluations: Path, model: str, step: int) -> str:
 def _recipe(config: dict[str, Any], base_model: str | None) -> str:
     recipe = {"model": base_model or Path(config["model"]).name, "protocol": config["protocol"]["name"]}
     recipe["training_files"] = [Path(file).name for file in config["data"]["train"]]
-    recipe |= {key: config[key] for key in _RECIPE}
+    recipe |= {key: config[key] for key in _RECIPE if key in config}
+    for role, record in config.get("code", {}).items():  # By its name and hash, and not by its path.
+        (recipe["loss"] if role == "objective" else recipe)[role] = record
     if source := config["sft"].get("trajectories"):
         recipe["sft"]["trajectories"] = Path(source).name
     return "".join(f"    {line}\n" for line in yaml.safe_dump(recipe, sort_keys=False).splitlines())

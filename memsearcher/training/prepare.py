@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from memsearcher.retrieval.client import check_retriever
 from memsearcher.retrieval.embedded import embedded_retriever
+from memsearcher.retrieval.searchers import describe
 from memsearcher.training.checks.preflight import Checks, describe_nodes
 from memsearcher.training.config import Config
 from memsearcher.training.generated_inputs import generate_inputs
@@ -36,13 +36,14 @@ def prepare(config: Config, samples: bool = True) -> Iterator[Setup]:
         hardware, chat, model = checks.found_hardware, checks.chat, model_folder(config.model)
         if chat.max_context_tokens == chat.window:
             log.warning("The model takes %d tokens, fewer than the protocol allows. More is an overflow.", chat.window)
-        url = config.retriever.url or stack.enter_context(embedded_retriever(_index_folder(config)))
+        given = config.functions.retriever or config.retriever.url
+        retriever = given or stack.enter_context(embedded_retriever(_index_folder(config)))
         cluster.start()
         stack.enter_context(interruptible())  # After Ray, which sets a handler of its own.
         log.info(
             "%d training questions; %d rank(s) on %s in %s; sampling with %s; searching %s; writing to %s",
             *(len(checks.training), config.cluster.ranks, hardware.device, hardware.precision),
-            *(hardware.engine if samples else "nothing", url, config.save_path),
+            *(hardware.engine if samples else "nothing", getattr(retriever, "name", retriever), config.save_path),
         )
         yield Setup(
             hardware,
@@ -50,8 +51,8 @@ def prepare(config: Config, samples: bool = True) -> Iterator[Setup]:
             chat,
             checks.training,
             checks.held_out,
-            url,
-            check_retriever(url),
+            retriever,
+            describe(retriever),
             describe_nodes(checks.nodes),
         )
 

@@ -1,6 +1,7 @@
 """The run folder: one writer at a time, and never two experiments mixed in it."""
 
 import fcntl
+import logging
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,8 @@ import yaml
 
 from memsearcher.evaluation.row_log import read_log
 from memsearcher.learner.checkpoints import PARTIAL, saved_steps
-from memsearcher.training.config import Config, config_yaml
+from memsearcher.training.config import Config
+from memsearcher.training.config_files import config_yaml, with_implied
 from memsearcher.training.stopping import write_with_retries
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.files import FORMAT_VERSION, flush_to_disk, json_line, locked, write_text
@@ -28,13 +30,15 @@ from memsearcher.utils.run_layout import (
     WEIGHTS_IN_TRANSIT,
     WORLD,
 )
-from memsearcher.utils.settings import CONFIGS, flatten
+from memsearcher.utils.settings import flatten, shipped
+
+log = logging.getLogger(__name__)
 
 # Prefixes of keys. These say how a run is carried out or reported, not what it learns.
 _FREE_ON_RESUME = (
     *("steps", "save_", "keep_last", "validate_every", "allow_changes", "recovery.", "timeouts."),
     *("device", "logger", "project_name", "experiment_name", "cluster.", "sampler."),
-    *("data.dir", "data.test", "retriever.url", "retriever.index", "rollout.save_every"),
+    *("data.dir", "data.test", "retriever.url", "retriever.index", "rollout.save_every", "code."),
     *("learner.micro_batch_tokens", "learner.activation_checkpointing", "learner.max_skipped_updates"),
 )
 _NEVER_FREE = ("learner.lora_", "sft.", "demo", "replay_of")  # The checkpoints would not fit, or their reference.
@@ -53,7 +57,7 @@ def claim_folder(config: Config, replay_of: Path | None = None) -> Iterator[None
     run = config.save_path
     with locked(run, _BUSY.format(run)):
         resolved = _resolved(config, replay_of)
-        if not _check_contents(run, yaml.safe_load(resolved)):
+        if not _check_contents(run, yaml.safe_load(resolved), warn=True):
             shutil.rmtree(run / INDEX, ignore_errors=True)
         write_text(run / CONFIG, resolved)
         flush_to_disk(run / CONFIG)
@@ -118,7 +122,7 @@ def _resolved(config: Config, replay_of: Path | None) -> str:
     return config_yaml(config) + (yaml.safe_dump({"replay_of": str(replay_of)}) if replay_of else "")
 
 
-def _check_contents(run: Path, settings: dict[str, Any]) -> bool:
+def _check_contents(run: Path, settings: dict[str, Any], warn: bool = False) -> bool:
     """Gives whether the settings that shape the folder's index are still the same."""
     try:
         stored = yaml.safe_load((run / CONFIG).read_bytes())
@@ -132,8 +136,10 @@ def _check_contents(run: Path, settings: dict[str, Any]) -> bool:
     if (version := stored["format_version"]) != FORMAT_VERSION:
         raise UserError(f"{run} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
     # A run from before a setting existed had that setting's default.
-    defaults = {key: str(value) for key, value in flatten(yaml.safe_load((CONFIGS / "train.yaml").read_bytes()))}
+    defaults = {key: str(value) for key, value in flatten(with_implied(shipped("train")))}
     before, now = defaults | _comparable(stored), _comparable(settings)
+    optional = [key for key in before | now if "_args." in key or key.startswith("code.")]
+    before, now = (dict.fromkeys(optional, "nothing") | values for values in (before, now))
     changed = [key for key in now if key in before and before[key] != now[key]]
     if saved_steps(run):
         conflicts = [key for key in changed if not key.startswith(_FREE_ON_RESUME)]
@@ -148,6 +154,8 @@ def _check_contents(run: Path, settings: dict[str, Any]) -> bool:
         raise UserError(
             f"{run} has checkpoints made with {told}. Use those settings to resume, or another save_path.{anyway}"
         )
+    if warn and saved_steps(run) and (edited := [key.split(".")[1] for key in changed if key.endswith(".sha256")]):
+        log.warning("The code of the %s has changed since the last checkpoint.", " and the ".join(edited))
     return not any(key.startswith(_SHAPE_INDEX) for key in changed)
 
 

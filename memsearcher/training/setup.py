@@ -7,6 +7,7 @@ from typing import Any
 from memsearcher.agent.chat import Chat
 from memsearcher.agent.trajectory import Question
 from memsearcher.datasets.selection import Dataset
+from memsearcher.retrieval.searchers import Retriever
 from memsearcher.training.hardware import Hardware
 
 
@@ -17,6 +18,6 @@ class Setup:
     chat: Chat  # Its protocol is the config's, with any imported texts filled in.
     questions: list[Question]
     held_out: list[Dataset]
-    retriever_url: str
+    retriever: Retriever
     index: dict[str, Any]  # As the retriever describes it.
     machines: str  # In words.

@@ -9,7 +9,8 @@ from typing import Any
 import yaml
 from tensorboard.summary import Writer
 
-from memsearcher.training.config import Config, config_yaml
+from memsearcher.training.config import Config
+from memsearcher.training.config_files import config_yaml
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.hub import first_line
 

@@ -1,5 +1,8 @@
 """Errors that reach the user as one message, without a traceback."""
 
+import difflib
+from collections.abc import Callable, Iterable
+
 
 class UserError(Exception):
     """Something that the user can fix. The message names the cause and the fix."""
@@ -11,6 +14,14 @@ class ServiceError(UserError):
 
 class EngineError(ServiceError):
     """An engine failed, or the process that held it died. A new one may do better."""
+
+
+class UserCodeError(UserError):
+    """A user's own function failed, or gave what it must not. It must never become a reward."""
+
+
+class BadCall(Exception):
+    """The policy's mistake in a tool call. It is shown the message, and goes on."""
 
 
 class WriteError(UserError):
@@ -25,3 +36,9 @@ def require(condition: object, message: str) -> None:
     """Check a field of a settings dataclass. The config loader adds where the value came from."""
     if not condition:
         raise ValueError(message)
+
+
+def did_you_mean(given: str, known: Iterable[str], part: Callable[[str], str] = str) -> str:
+    """A sentence with the name whose `part` is nearest, to follow another sentence. Empty if none is near."""
+    names = {part(name).casefold(): name for name in reversed(list(known))}
+    return "".join(f" Did you mean {names[near]}?" for near in difflib.get_close_matches(given.casefold(), names, n=1))

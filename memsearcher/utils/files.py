@@ -13,6 +13,9 @@ from memsearcher.utils.errors import UserError
 
 FORMAT_VERSION = 1
 
+_PACKAGE = Path(__file__).resolve().parents[1]
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # Or a checkout's.
+
 
 def home_folder() -> Path:
     """For what is fetched or derived once, and belongs to no run."""
@@ -21,7 +24,7 @@ def home_folder() -> Path:
 
 def json_line(row: Mapping[str, Any]) -> str:
     """ASCII escapes keep a row on one line for readers that also split at U+2028 and the like."""
-    return json.dumps(row) + "\n"
+    return json.dumps(row, default=str) + "\n"
 
 
 @contextmanager

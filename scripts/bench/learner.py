@@ -28,7 +28,7 @@ from learner_baseline import BaselineLearner
 from paper_shape import DEVICE, PASSAGES, PRECISION, PROMPT, QUESTION, REPLY, ROLLOUTS, SHAPES, write_model
 
 from memsearcher.agent.trajectory import Context
-from memsearcher.algorithm.advantages import group_advantages
+from memsearcher.algorithm.advantages import standardised
 from memsearcher.algorithm.group import Sample
 from memsearcher.algorithm.settings import LossSettings
 from memsearcher.learner.learner import Learner
@@ -69,7 +69,7 @@ def make_groups(count: int, vocabulary: int, ties: bool = True) -> Groups:
     for number in range(count):
         question, group = text(QUESTION), []
         rewards = [0.1] * ROLLOUTS if ties and number % 2 else [1.0, 0.1, 0.1, 1.0, 0.0]
-        for turns, advantage in zip([1, 2, 3, 4, 1 + number // 2 % 4], group_advantages(rewards), strict=True):
+        for turns, advantage in zip([1, 2, 3, 4, 1 + number // 2 % 4], standardised(rewards), strict=True):
             memory: list[int] = []
             for turn in range(1, turns + 1):
                 context, logprobs = Context(), [-torch.tensor(vocabulary).log().item()] * REPLY

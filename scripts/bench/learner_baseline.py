@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
 from memsearcher.algorithm.group import Sample
-from memsearcher.algorithm.loss import grpo_terms
+from memsearcher.algorithm.loss import token_losses
+from memsearcher.algorithm.objectives import Tokens, ppo
 from memsearcher.algorithm.settings import LossSettings
 from memsearcher.learner.attention import TREE_ATTENTION
 from memsearcher.learner.model import load_model, shard
@@ -57,7 +58,8 @@ class BaselineLearner:
             total = sum(len(pack.places) for pack in packs)
             for pack in packs:
                 logprobs, entropy = _logprobs(self.policy, pack, temperature)
-                terms = grpo_terms(logprobs, old[pack], reference[pack], entropy, pack.advantages, loss)
+                tokens = Tokens(logprobs, old[pack], reference[pack], entropy, pack.advantages, pack.places * 0)
+                terms = token_losses(ppo(tokens, loss.clip, loss.dual_clip)[0], tokens, loss)
                 (terms["loss"].sum() / total).backward()
             norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self.settings.max_grad_norm)
             norms.append(norm.full_tensor().item())

@@ -21,7 +21,7 @@ from paper_shape import DEVICE, PRECISION, PROMPT, QUESTION, REPLY, ROLLOUTS, SH
 
 from memsearcher.evaluation.row_log import read_log
 from memsearcher.inference.tokenizer import load_chat
-from memsearcher.training.config import load_config
+from memsearcher.training.config_files import load_config
 from memsearcher.utils.files import json_line
 
 TRL = "trl==1.20.0"

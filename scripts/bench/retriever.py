@@ -19,12 +19,15 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
+from unittest.mock import patch
 
 import faiss
 from generated_vectors import DIM, write_vectors
@@ -208,6 +211,19 @@ async def load(url: str, queries: list[str]) -> dict[str, set[str]]:
     return found
 
 
+def packed_encoder_speedup(questions: list[str]) -> Figures:
+    """Against transformers' padded batches of similar lengths, which other encoders and GPUs get."""
+    packed = Encoder(EncoderSettings(SMALL), device="cpu")
+    with patch("memsearcher.retrieval.packed_bert.PackedBert", lambda model: None):
+        padded = Encoder(EncoderSettings(SMALL), device="cpu")
+    ratios = []
+    for number in range(TIMED_ROUNDS):
+        batch = questions[number * BATCH :][:BATCH]
+        slow, fast = (timeit.timeit(partial(encoder.queries, batch), number=1) for encoder in (padded, packed))
+        ratios.append(slow / fast)
+    return {f"packed_encoder_speedup{end}": of(ratios) for end, of in (("", median), ("_min", min), ("_max", max))}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, default=Path(os.environ.get("MEMSEARCHER_SHARED", "."), "data"))
@@ -231,7 +247,8 @@ def main() -> None:
         twin_queries = generate(twin, vectors.num_rows)
         compress(twin)
         figures |= hardness(real, queries, "real") | hardness(twin, twin_queries, "generated")
-        figures |= under_load(real, random.Random(0).sample(questions, len(questions)))
+        shuffled = random.Random(0).sample(questions, len(questions))
+        figures |= packed_encoder_speedup(shuffled) | under_load(real, shuffled)
         for size in sorted(arguments.sizes):
             own = at_scale(Path(name, str(size)), size)
             figures |= {f"{key}_{size}": value for key, value in own.items()} | own  # Bare names are the largest's.

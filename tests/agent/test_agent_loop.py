@@ -4,13 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.models import VOCABULARY, make_tokenizer
-from support.world import PASSAGES, FixedSearcher, ScriptedSampler, make_chat, play
+from support.world import PASSAGES, FixedSearcher, ScriptedSampler, make_chat, play, reward
 
 from memsearcher.agent.chat import Chat
 from memsearcher.agent.parsing import format_call
 from memsearcher.agent.runner import Agent
 from memsearcher.agent.trajectory import Passage, StopReason
-from memsearcher.algorithm.rewards import reward
 from memsearcher.utils.errors import ServiceError
 
 SEARCH, ANSWER = "Look it up.</think>" + format_call("Lisbon"), r"I know.</think>\boxed{Spain}"

@@ -2,13 +2,12 @@ from dataclasses import replace
 
 import pytest
 from support.models import make_tokenizer
-from support.world import PASSAGES, FixedSearcher, play
+from support.world import PASSAGES, FixedSearcher, play, reward
 
 from memsearcher.agent.chat import Chat
 from memsearcher.agent.parsing import format_call
 from memsearcher.agent.protocol_files import for_agent, load_protocol
 from memsearcher.agent.trajectory import Passage, StopReason
-from memsearcher.algorithm.rewards import reward
 from memsearcher.original.rules import rules_of
 
 QUESTION = "Where does the river of Lisbon rise?"
@@ -90,4 +89,5 @@ def test_ircot_s_passages_are_bounded_and_its_last_turn_may_answer():
 def test_another_agent_keeps_the_protocol_s_budgets():
     react = for_agent(load_protocol("brief"), "react")
     back = for_agent(react, "memsearcher")
-    assert (react.max_top_n, back.max_top_n, back.system) == (2, 2, load_protocol("default").system)
+    assert (react.max_top_n, back.max_top_n) == (2, 2)
+    assert back.system == load_protocol("default").system.replace("10", "2").replace("5", "2")

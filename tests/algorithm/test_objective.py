@@ -3,32 +3,32 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.learning import LOSS, make_sample
+from support.learning import LOSS, grpo_terms, make_sample
 from support.world import play
 
 from memsearcher.agent.parsing import format_call
 from memsearcher.agent.trajectory import Question
-from memsearcher.algorithm.advantages import group_advantages
+from memsearcher.algorithm.advantages import standardised
 from memsearcher.algorithm.group import every_context
-from memsearcher.algorithm.loss import grpo_terms
 from memsearcher.learner.packing import Update, pack_update, split_updates
-from memsearcher.training.config import load_config
+from memsearcher.training.config_files import load_config
 from memsearcher.training.metrics import rollout_metrics
 from memsearcher.training.scoring import score
 
 
 def test_advantages_use_the_sample_deviation():
-    assert group_advantages([0.0, 0.5, 1.0]) == pytest.approx([-1, 0, 1], abs=1e-5)
+    assert standardised([0.0, 0.5, 1.0]) == pytest.approx([-1, 0, 1], abs=1e-5)
 
 
 @given(st.floats(0, 1), st.integers(2, 16))
 @settings(derandomize=True, database=None, deadline=None)
 def test_tied_rewards_give_exactly_zero(value, count):
-    assert group_advantages([value] * count) == [0.0] * count
+    assert standardised([value] * count) == [0.0] * count
 
 
 @pytest.mark.parametrize(("contexts", "long_one"), [("all", [1, 1, 1]), ("last", [0, 0, 1])])
@@ -37,7 +37,7 @@ def test_rewards_are_standardised_by_trajectory_and_then_given_to_each_context(c
     search = ["</think>" + format_call("Tagus"), "<memory>note</memory>"]
     trajectories = [play([*search, *search, r"</think>\boxed{Spain}"])[0], play([r"</think>\boxed{France}"])[0]]
     (group,) = score([(Question("q", "Where?", ("Spain",)), trajectories)], config)
-    advantages = [sample.advantage for sample in every_context(group, contexts == "last")]
+    advantages = [np.mean(sample.advantage) for sample in every_context(group, contexts == "last")]
     assert advantages == pytest.approx([sign * math.sqrt(0.5) for sign in [*long_one, -1]], abs=1e-5)
     logged = rollout_metrics([group])
     assert (logged["reward"], logged["em"], logged["turns"], logged["tied_groups"]) == (0.55, 0.5, 2, 0)

@@ -1,8 +1,7 @@
 import pytest
-from support.world import make_chat, play
+from support.world import make_chat, play, reward
 
 from memsearcher.agent.parsing import format_call, parse_answer
-from memsearcher.algorithm.rewards import reward
 from memsearcher.evaluation.metrics import score_answer
 
 
@@ -25,7 +24,7 @@ def test_metrics(prediction, golds, em, f1, acc):
     ("reply", "answer"),
     [
         (r"\boxed{a} or rather \boxed{b}", "b"),
-        (r"\boxed{\text{Spain}}", r"\text{Spain}"),
+        (r"\boxed{\text{Spain}}", "Spain"),
         (r"<think>\boxed{a guess}</think> I cannot tell", None),
         (r"\boxed{never closed", None),
     ],

@@ -10,7 +10,7 @@ from support.learning import learner_gradient, make_learner, plain_gradient, rel
 from support.models import write_model
 
 from memsearcher.learner.recomputation import fewest_recomputed
-from memsearcher.training.config import load_config
+from memsearcher.training.config_files import load_config
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.settings import choices
 

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from support.learning import (
     LOSS,
     SETTINGS,
+    grpo_terms,
     learner_gradient,
     make_learner,
     make_sample,
@@ -29,7 +30,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from memsearcher.agent.protocol_files import load_protocol
 from memsearcher.agent.trajectory import Context
 from memsearcher.algorithm.group import Sample
-from memsearcher.algorithm.loss import grpo_terms
 from memsearcher.learner import attention, head
 from memsearcher.learner.checkpoints import load_checkpoint, save_checkpoint
 from memsearcher.learner.learner import Learner

@@ -5,14 +5,14 @@ import json
 import pytest
 import torch
 from support.commands import read_jsonl
+from support.learning import grpo_terms
+from support.world import reward
 
-from memsearcher.agent.parsing import blocks, last_box, parse_answer, parse_memory
 from memsearcher.agent.trajectory import Reply, StopReason, Trajectory, Turn
-from memsearcher.algorithm.advantages import group_advantages
-from memsearcher.algorithm.loss import grpo_terms
-from memsearcher.algorithm.rewards import reward
+from memsearcher.algorithm.advantages import standardised
 from memsearcher.algorithm.settings import LossSettings
 from memsearcher.evaluation.metrics import METRICS, score_answer
+from memsearcher.original.parsing import blocks, last_box, parse_answer, parse_memory
 
 
 @pytest.fixture
@@ -31,7 +31,9 @@ def golds(row):
 
 def test_metrics(vectors):
     for row in vectors("metrics", 151):
-        assert score_answer(row["prediction"], golds(row)) == pytest.approx({m: row[m] for m in METRICS}), row
+        assert score_answer(row["prediction"], golds(row), published=True) == pytest.approx(
+            {m: row[m] for m in METRICS}
+        ), row
 
 
 def test_boxed_answers(vectors):
@@ -61,10 +63,10 @@ def test_advantages(vectors):
                 for key in ("rewards", "advantages")
             )
             if len(rewards) > 1 and len(set(rewards)) == 1:  # Corrected: theirs can be amplified rounding error.
-                assert group_advantages(rewards) == [0.0] * len(rewards), row
+                assert standardised(rewards) == [0.0] * len(rewards), row
             else:
                 tolerance = 1e-3 if row["case"] == "tiny_gap" else 1e-5
-                assert group_advantages(rewards) == pytest.approx(expected, abs=tolerance), row
+                assert standardised(rewards) == pytest.approx(expected, abs=tolerance), row
 
 
 def test_loss_and_its_gradient(shared):

@@ -4,16 +4,15 @@ import pytest
 import yaml
 from support.learning import LOSS, learner_gradient, make_learner, make_sample, plain_gradient, relative_error
 from support.models import make_tokenizer
-from support.world import play
+from support.world import play, reward
 
 from memsearcher.agent.chat import Chat
 from memsearcher.agent.protocol_files import load_protocol
 from memsearcher.agent.trajectory import StopReason
-from memsearcher.algorithm.rewards import reward
 from memsearcher.learner.packing import split_fixed
 from memsearcher.original.prompts import with_imported_texts
 from memsearcher.original.rules import rules_of
-from memsearcher.training.config import config_yaml, load_config
+from memsearcher.training.config_files import config_yaml, load_config
 from memsearcher.training.run_folder import claim_folder
 from memsearcher.utils.errors import UserError
 

@@ -7,8 +7,11 @@ import torch
 
 from memsearcher.agent.trajectory import Context
 from memsearcher.algorithm.group import Sample
+from memsearcher.algorithm.loss import token_losses
+from memsearcher.algorithm.objectives import Tokens
 from memsearcher.algorithm.settings import LossSettings
 from memsearcher.learner.learner import Learner
+from memsearcher.learner.objective import load_objective
 from memsearcher.learner.settings import LearnerSettings
 from support.models import VOCABULARY, load_model, plain_logprobs
 
@@ -119,3 +122,9 @@ def relative_error(found, expected):
     assert found.keys() == expected.keys()
     difference, whole = (torch.cat([(found[n] * k - expected[n]).flatten() for n in expected]) for k in (1, 0))
     return (difference.norm() / whole.norm()).item()
+
+
+def grpo_terms(logprobs, old, reference, entropy, advantages, loss):
+    tokens = Tokens(logprobs, old, reference, entropy, advantages, torch.zeros_like(advantages))
+    policy_loss, logged = load_objective(loss)(tokens)
+    return token_losses(policy_loss, tokens, loss) | logged

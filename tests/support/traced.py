@@ -24,7 +24,7 @@ from memsearcher.learner.learner import Learner
 from memsearcher.learner.packing import largest_pack
 from memsearcher.learner.recomputation import GPU_SHARE, fewest_recomputed
 from memsearcher.learner.scorers import token_logprobs
-from memsearcher.training.config import load_config
+from memsearcher.training.config_files import load_config
 
 FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size".split()
 SHAPES = {  # From the models' own configs: the family, those fields, and whether the head is tied.

@@ -7,7 +7,8 @@ from memsearcher.agent.chat import Chat
 from memsearcher.agent.interfaces import Completion
 from memsearcher.agent.protocol_files import load_protocol
 from memsearcher.agent.runner import Agent
-from memsearcher.agent.trajectory import Passage
+from memsearcher.agent.trajectory import Passage, Question
+from memsearcher.algorithm.rewards import REWARDS
 from memsearcher.original.rules import rules_of
 from support.commands import write_jsonl
 from support.models import make_tokenizer
@@ -65,3 +66,7 @@ def play(replies, chat=None, searcher=None, question="Where does the river of Li
     chat = chat or make_chat()
     sampler = ScriptedSampler(chat, replies)
     return asyncio.run(Agent(chat, sampler, searcher or FixedSearcher()).run(question)), sampler
+
+
+def reward(trajectory, golden_answers, rule):
+    return REWARDS[rule](trajectory, Question("q", "Where?", tuple(golden_answers)))

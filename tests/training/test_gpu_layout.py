@@ -4,7 +4,7 @@ from unittest.mock import Mock, call
 
 import pytest
 
-from memsearcher.training.config import load_config
+from memsearcher.training.config_files import load_config
 from memsearcher.training.distributed.rank import Location
 from memsearcher.training.distributed.rollout_group import place_workers
 from memsearcher.training.distributed.vllm_transfer import send_from_rank

@@ -7,7 +7,7 @@ import pytest
 import ray
 from support.commands import ROOT
 
-from memsearcher.training.config import load_config
+from memsearcher.training.config_files import load_config
 from memsearcher.training.distributed.learner_group import LearnerGroup
 from memsearcher.training.distributed.rank import Rank
 from memsearcher.training.distributed.rollout_group import place_workers

@@ -19,7 +19,7 @@ from memsearcher.learner.checkpoints import load_checkpoint, save_checkpoint, sa
 from memsearcher.training import health
 from memsearcher.training.batches import Batches
 from memsearcher.training.checkpoint_manager import CheckpointManager, last_whole_step, stored_progress
-from memsearcher.training.config import load_config
+from memsearcher.training.config_files import load_config
 from memsearcher.training.logging import MetricsLogger
 from memsearcher.training.run_folder import StepLog, check_inputs, claim_folder
 from memsearcher.training.stopping import interruptible, uninterrupted

@@ -7,7 +7,7 @@ from packaging.requirements import Requirement
 from support.commands import ROOT, free_port, run, write_jsonl
 from support.world import QUESTIONS
 
-from memsearcher.training.config import load_config
+from memsearcher.training.config_files import load_config
 from memsearcher.utils.settings import choices
 
 
@@ -23,7 +23,20 @@ def test_paper_recipes_have_the_paper_s_values(size, ranks):
     assert (config.rollout.questions, config.rollout.group_size, config.steps, config.save_every) == (256, 5, None, 20)
     assert asdict(config.rollout.sampling) == {"temperature": 1, "top_p": 0.99, "top_k": 10_000}
     assert config.protocol.is_original and config.protocol.cut_reply == "stop"
-    assert list(asdict(config.loss).values()) == [0.2, 3, 0.001, 10, 0.001, "tokens", False, "learner", 2]
+    assert list(asdict(config.loss).values()) == [
+        0.2,
+        3,
+        0.001,
+        10,
+        0.001,
+        "tokens",
+        False,
+        "learner",
+        2,
+        "ppo",
+        {},
+        1024,
+    ]
     assert list(asdict(config.learner).values())[:4] == [1e-6, 0.01, 1, 640]
     budgets = [getattr(config.protocol, f"max_{name}_tokens") for name in ("reply", "question", "memory", "response")]
     assert (budgets, config.protocol.max_turns, config.protocol.missing_memory) == ([512, 695, 1024, 6024], 5, "stop")

@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import logging
+import pickle
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,6 +11,8 @@ from functools import cached_property
 from pathlib import Path
 
 from memsearcher.agent.chat import Chat
+from memsearcher.agent.protocol import PROTOCOL_FILE
+from memsearcher.agent.protocol_files import load_protocol
 from memsearcher.agent.trajectory import Question
 from memsearcher.datasets.corpus import read_corpus
 from memsearcher.datasets.questions import read_questions
@@ -36,6 +39,8 @@ from memsearcher.utils.run_layout import INDEX, WARM_START
 
 log = logging.getLogger(__name__)
 
+_PROMPT_FIELDS = ("rules", "system", "user", "prefill", "passage", "tool_response", "memory_instruction", "tools")
+
 Check = Callable[[], str]  # Says what it found, or raises a UserError. It writes nothing to save_path.
 
 
@@ -61,7 +66,7 @@ class Checks:
         self.nodes: list[Node] = []
         self.training: list[Question] = []
         self.held_out: list[Dataset] = []
-        self.of_the_place: list[Check] = [self.packages, self.machines, self.hardware, self.folder]
+        self.of_the_place: list[Check] = [self.packages, self.code, self.machines, self.hardware, self.folder]
         # These come second, because the demo writes its inputs into the folder.
         self.of_the_inputs: list[Check] = [self.questions, self.retriever, self.model, self.weights, self.protocol]
         self.of_the_inputs += [self.warm_start, self.resuming]
@@ -84,6 +89,11 @@ class Checks:
             if needed and not importlib.util.find_spec(package):
                 raise UserError(f"These settings need {package}. Run `pip install {package}`.")
         return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "ray"))
+
+    def code(self) -> str:
+        functions = self._config.functions
+        pickle.dumps((functions.objective, functions.agent, functions.retriever))  # These go to the workers.
+        return ", ".join(f"{role} {record['name']}" for role, record in functions.records.items()) or "all built in"
 
     def machines(self) -> str:
         config = self._needs
@@ -120,6 +130,8 @@ class Checks:
 
     def retriever(self) -> str:
         settings, built = self._inputs.retriever, self._config.save_path / INDEX
+        if function := self._config.functions.retriever:
+            return f"the function {function.short_name}"
         if settings.url:
             self._passages_sha256 = check_retriever(settings.url).get("passages_sha256")
             return f"{settings.url} answers"
@@ -146,7 +158,15 @@ class Checks:
         return check_weights(self._inputs.model, self._model_files)
 
     def protocol(self) -> str:
-        chat = self.chat
+        chat, saved = self.chat, self._model_files / PROTOCOL_FILE
+        if saved.is_file():
+            before = with_imported_texts(load_protocol(str(saved)))
+            if others := [name for name in _PROMPT_FIELDS if getattr(before, name) != getattr(chat.protocol, name)]:
+                log.warning(
+                    "The model was trained on the protocol '%s', and this run's has another %s. "
+                    "To keep its prompts, set protocol=%s.",
+                    *(before.name, ", ".join(others), saved),
+                )
         return f"'{chat.protocol.name}' fits the model, with contexts of up to {chat.max_context_tokens} tokens"
 
     def warm_start(self) -> str:
@@ -190,7 +210,8 @@ def _read_data(config: Config) -> tuple[list[Question], list[Dataset]]:
     questions = []
     for file in question_files(config.data.train):
         questions += (own := read_questions(file))
-        if unanswered := [question for question in own if not question.golden_answers]:
+        unanswered = [question for question in own if not question.golden_answers]
+        if unanswered and not config.functions.reward.is_own:
             raise UserError(
                 f"{file} has {len(unanswered)} questions without answers, the first {unanswered[0].text!r:.80}. "
                 "Training needs golden_answers for each: add them, or drop those rows."

@@ -16,10 +16,11 @@ from memsearcher.agent.protocol import Protocol
 from memsearcher.algorithm.group import Sample
 from memsearcher.learner.checkpoints import saved_steps
 from memsearcher.learner.learner import Learner
-from memsearcher.training.config import Config, config_yaml
+from memsearcher.training.config import Config
+from memsearcher.training.config_files import config_yaml
 from memsearcher.training.distributed.rank import Location, Rank
 from memsearcher.training.hardware import Hardware, thread_limit
-from memsearcher.utils.errors import EngineError, UserError, WriteError
+from memsearcher.utils.errors import EngineError, UserCodeError, UserError, WriteError
 from memsearcher.utils.ray_actors import gather, time_limit
 from memsearcher.utils.scratch import scratch_folder
 
@@ -62,8 +63,12 @@ class LearnerGroup:
                 stack.callback(ray.kill, self._ranks[-1])
             first = self.locate()[0]
             local = cluster.nodes == 1 and first.node_id == ray.get_runtime_context().get_node_id()
-            arguments = (scratch / "store" if local else first, model, config, hardware)
-            self._gather([actor.start.remote(rank, *arguments) for rank, actor in enumerate(self._ranks)])
+            minutes = max(
+                vars(config.timeouts).values()
+            )  # So that the driver's limits, which name the phase, come first.
+            arguments = (cluster.ranks, scratch / "store" if local else first, minutes, hardware, model)
+            learner = (config.learner, config.loss.kl_coef > 0, config.seed)
+            self._gather([actor.start.remote(rank, *arguments, *learner) for rank, actor in enumerate(self._ranks)])
             if fault := self.apply(lambda rank: rank.learner.packing_fault)[0]:
                 log.warning("The packed path is wrong for this model: %s. %s", fault, _PLAIN_PATH)
             self._closing = stack.pop_all()
@@ -75,8 +80,17 @@ class LearnerGroup:
         self._closing.close()
 
     def update(self, step: int, groups: Sequence[Sequence[Sample]]) -> dict[str, float]:
-        with self._learning(step):
-            return self._call(Learner.update, groups, self._config.loss, self._config.rollout.sampling.temperature)
+        config, before = self._config, self.step
+        settings = (config.loss, config.rollout.sampling.temperature, config.functions.objective)
+        try:
+            with self._learning(step):
+                return self._call(Learner.update, groups, *settings)
+        except UserCodeError:  # All ranks raise it together. Before the first optimiser step, nothing is lost.
+            if self.apply(lambda rank: rank.learner.weights_changed)[0]:
+                log.warning("Step %d had begun to change the weights, so it is the last checkpoint that stands.", step)
+            else:
+                self.step = before
+            raise
 
     def sft_step(self, step: int, samples: Sequence[Sample], learning_rate: float) -> dict[str, float]:
         with self._learning(step):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from memsearcher.learner.checkpoints import load_checkpoint, save_checkpoint
 from memsearcher.learner.learner import Learner
-from memsearcher.training.config import Config
+from memsearcher.learner.settings import LearnerSettings
 from memsearcher.training.hardware import Hardware
 
 
@@ -31,19 +31,28 @@ class Rank:
             port = probe.getsockname()[1]
         return Location(ray.get_runtime_context().get_node_id(), address, list(map(str, ray.get_gpu_ids())), port)
 
-    def start(self, rank: int, meeting: Path | Location, model: Path, config: Config, hardware: Hardware) -> None:
+    def start(
+        self,
+        rank: int,
+        ranks: int,
+        meeting: Path | Location,
+        minutes: float,
+        hardware: Hardware,
+        model: Path,
+        settings: LearnerSettings,
+        with_reference: bool,
+        seed: int,
+    ) -> None:
         store: Any
         if isinstance(meeting, Path):
-            store = dist.FileStore(str(meeting), config.cluster.ranks)
+            store = dist.FileStore(str(meeting), ranks)
         else:  # With a socket of ours, because torch's own would listen on every interface.
             place = (meeting.address, meeting.free_port)
             listener = None if rank else socket.create_server(place).detach()
-            store = dist.TCPStore(*place, config.cluster.ranks, rank == 0, master_listen_fd=listener)
+            store = dist.TCPStore(*place, ranks, rank == 0, master_listen_fd=listener)
         backend = "cpu:gloo,cuda:nccl" if hardware.device == "cuda" else "gloo"
-        timeout = timedelta(minutes=max(vars(config.timeouts).values()))  # The driver's limits, which name the phase.
-        dist.init_process_group(backend, store=store, rank=rank, world_size=config.cluster.ranks, timeout=timeout)
-        with_reference = config.loss.kl_coef > 0
-        self.learner = Learner(model, config.learner, hardware.device, hardware.precision, with_reference, config.seed)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timedelta(minutes=minutes))
+        self.learner = Learner(model, settings, hardware.device, hardware.precision, with_reference, seed)
         self.sender: Any = None  # vLLM's side of a weight transfer, once `weight_sync` has set one up.
 
     def call(self, method: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:

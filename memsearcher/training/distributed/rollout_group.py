@@ -58,7 +58,13 @@ class RolloutGroup:
         ]
         self._next_worker = itertools.cycle(self.workers)
         self._in_lockstep = hardware.engine == "transformers"  # It works in whole batches anyway.
-        arguments = (settings, setup.chat.protocol, setup.retriever_url, config.rollout.search_on_last_turn)
+        arguments = (
+            settings,
+            setup.chat.protocol,
+            setup.retriever,
+            config.rollout.search_on_last_turn,
+            config.functions.agent,
+        )
         gather([worker.start.remote(*arguments) for worker in self.workers])
 
     def close(self) -> None:
@@ -72,7 +78,11 @@ class RolloutGroup:
             share = [row for row in range(first, len(batch.questions), len(self.workers)) if row not in batch.groups]
             for rows in filter(None, [share] if self._in_lockstep else [[row] for row in share]):
                 jobs = [
-                    (batch.questions[row].text, f"{self._config.seed}/{batch.label}/{row}/{number}")
+                    (
+                        batch.questions[row].text,
+                        batch.questions[row].id,
+                        f"{self._config.seed}/{batch.label}/{row}/{number}",
+                    )
                     for row in rows
                     for number in range(settings.group_size)
                 ]
@@ -95,10 +105,12 @@ class RolloutGroup:
             raise faults[0]
         return [batch.groups[row] for row in range(len(batch.questions))]
 
-    async def answer(self, question: str, seed: str) -> Trajectory:
+    async def answer(self, question: Question, seed: str) -> Trajectory:
         """One greedy trajectory."""
         with actor_errors():
-            trajectories: list[Trajectory] = await next(self._next_worker).run.remote([(question, seed)], GREEDY, False)
+            trajectories: list[Trajectory] = await next(self._next_worker).run.remote(
+                [(question.text, question.id, seed)], GREEDY, False
+            )
         return trajectories[0]
 
     def call(self, method: str, *arguments: Any) -> None:

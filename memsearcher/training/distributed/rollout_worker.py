@@ -1,6 +1,5 @@
 """The Ray actor that samples: an engine, with the agent loop beside it."""
 
-import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,38 +7,42 @@ from typing import Any
 
 from memsearcher.agent.interfaces import Sampling
 from memsearcher.agent.protocol import Protocol
-from memsearcher.agent.runner import Agent
+from memsearcher.agent.runner import Agent, AgentCode
 from memsearcher.agent.trajectory import Trajectory
 from memsearcher.inference.local import open_sampler
 from memsearcher.inference.settings import EngineSettings
 from memsearcher.inference.tokenizer import load_chat
-from memsearcher.retrieval.client import SearchClient
+from memsearcher.retrieval.searchers import Retriever, open_searcher
 from memsearcher.training.distributed.lockstep import Lockstep
+from memsearcher.utils.coroutines import all_of
 from memsearcher.utils.errors import EngineError, UserError
 from memsearcher.utils.hub import first_line
 
 
 class RolloutWorker:
-    async def start(self, settings: EngineSettings, protocol: Protocol, url: str, search_on_last_turn: bool) -> None:
+    async def start(
+        self,
+        settings: EngineSettings,
+        protocol: Protocol,
+        retriever: Retriever,
+        search_on_last_turn: bool,
+        code: AgentCode,
+    ) -> None:
         self._sampler: Any = open_sampler(settings)
-        self._agent = Agent(load_chat(settings.model, protocol), self._sampler, SearchClient(url), search_on_last_turn)
+        searcher = await open_searcher(retriever).__aenter__()  # It lasts as long as this process.
+        self._agent = Agent(load_chat(settings.model, protocol), self._sampler, searcher, search_on_last_turn, code)
 
-    async def run(self, jobs: list[tuple[str, str]], sampling: Sampling, in_lockstep: bool) -> list[Trajectory]:
-        """Each job is a question and a seed. If one fails, the others are cancelled."""
+    async def run(self, jobs: list[tuple[str, str, str]], sampling: Sampling, in_lockstep: bool) -> list[Trajectory]:
+        """Each job is a question, its id and a seed. If one fails, the others are cancelled."""
         lockstep = Lockstep(self._sampler, len(jobs))
         agent = replace(self._agent, sampler=lockstep) if in_lockstep else self._agent
 
-        async def run_one(question: str, seed: str) -> Trajectory:
-            trajectory = await agent.run(question, sampling, seed)
+        async def run_one(question: str, question_id: str, seed: str) -> Trajectory:
+            trajectory = await agent.run(question, sampling, seed, question_id=question_id)
             lockstep.leave()
             return trajectory
 
-        try:
-            async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(run_one(*job)) for job in jobs]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        return [task.result() for task in tasks]
+        return await all_of(run_one(*job) for job in jobs)
 
     async def call(self, method: str, *arguments: Any) -> None:
         with _as_engine_error(method):

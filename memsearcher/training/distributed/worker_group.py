@@ -9,7 +9,7 @@ from typing import Self, TypeVar
 from memsearcher.agent.trajectory import Question, Rollout
 from memsearcher.algorithm.group import Sample
 from memsearcher.learner.checkpoints import step_folder
-from memsearcher.retrieval.client import check_retriever
+from memsearcher.retrieval.searchers import describe
 from memsearcher.training.batches import Batches
 from memsearcher.training.config import Config
 from memsearcher.training.distributed import weight_sync
@@ -118,13 +118,15 @@ class WorkerGroup:
             self._send()
 
     def _wait_for_retriever(self) -> None:
-        url, minutes = self._setup.retriever_url, self._config.recovery.wait_minutes
+        retriever, minutes = self._setup.retriever, self._config.recovery.wait_minutes
         try:
-            index = retry_while(lambda: check_retriever(url), ServiceError, minutes)
+            index = retry_while(lambda: describe(retriever), ServiceError, minutes)
         except ServiceError as fault:
             raise _GaveUp(f"Waited {minutes:g} minutes (recovery.wait_minutes). {fault}") from fault
         if index != self._setup.index:
-            raise UserError(f"The retriever at {url} came back with another index. Serve the same one, and resume.")
+            raise UserError(
+                f"The retriever at {retriever} came back with another index. Serve the same one, and resume."
+            )
 
     def _release(self) -> None:
         self._route.release()

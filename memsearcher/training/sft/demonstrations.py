@@ -7,7 +7,7 @@ from pathlib import Path
 
 from memsearcher.agent.chat import Chat
 from memsearcher.agent.interfaces import Completion, Request, Searcher
-from memsearcher.agent.runner import Agent
+from memsearcher.agent.runner import Agent, AgentCode
 from memsearcher.agent.scripted import Script
 from memsearcher.agent.trajectory import Passage, Question, Trajectory
 from memsearcher.datasets.trajectories import read_rollouts
@@ -25,9 +25,11 @@ async def demonstrate(
 ) -> list[Trajectory]:
     """Up to `count` trajectories that end in an answer, from questions in a seeded order."""
 
+    code = AgentCode("memsearcher" if chat.protocol.has_own_agent else None)  # A teacher's replies follow its order.
+
     async def demonstrate_one(row: int) -> Trajectory:
         policy = ScriptedPolicy(teacher(questions[row], random.Random(f"teacher/{seed}/{row}")), chat, searcher)
-        return await Agent(chat, sampler=policy, searcher=policy).run(questions[row].text)
+        return await Agent(chat, sampler=policy, searcher=policy, code=code).run(questions[row].text)
 
     rows = random.Random(f"demonstrations/{seed}").sample(range(len(questions)), len(questions))
     count = min(count, len(rows))

@@ -1,6 +1,5 @@
 """The warm start: supervised steps on demonstrations, so that GRPO begins with a policy that keeps the format."""
 
-import asyncio
 import logging
 from pathlib import Path
 
@@ -8,7 +7,7 @@ from memsearcher.agent.trajectory import Trajectory
 from memsearcher.algorithm.group import Sample
 from memsearcher.learner.checkpoints import step_folder
 from memsearcher.learner.export import is_merged, merge
-from memsearcher.retrieval.client import SearchClient
+from memsearcher.retrieval.searchers import open_searcher
 from memsearcher.training.batches import batch_from
 from memsearcher.training.checkpoint_manager import CheckpointManager, last_whole_step
 from memsearcher.training.config import Config, SFTSettings
@@ -20,6 +19,7 @@ from memsearcher.training.setup import Setup
 from memsearcher.training.sft.demonstrations import demonstrate, saved_demonstrations
 from memsearcher.training.sft.teachers import Teacher, evidence_teacher
 from memsearcher.training.stopping import retry_while, uninterrupted
+from memsearcher.utils.coroutines import run_to_end
 from memsearcher.utils.errors import ServiceError, UserError
 from memsearcher.utils.progress import Progress
 from memsearcher.utils.run_layout import METRICS, WARM_START
@@ -35,7 +35,7 @@ def warm_start(config: Config, setup: Setup) -> Path:
     folder = step_folder(config.save_path / WARM_START, config.sft.steps)
     if not is_merged(folder) and last_whole_step(folder.parent) < config.sft.steps:
         minutes = config.recovery.wait_minutes
-        demonstrations = retry_while(lambda: asyncio.run(_demonstrations(config, setup)), ServiceError, minutes)
+        demonstrations = retry_while(lambda: run_to_end(_demonstrations(config, setup)), ServiceError, minutes)
         log.info("Warm start on %d demonstrations", len(demonstrations))
         restarting(config, folder.parent, lambda: _fine_tune(config, setup, demonstrations))
     if not is_merged(folder):
@@ -48,7 +48,7 @@ async def _demonstrations(config: Config, setup: Setup) -> list[Trajectory]:
     settings, teacher = config.sft, _TEACHERS[config.sft.teacher]
     if settings.trajectories:
         return saved_demonstrations(settings.trajectories, settings.demonstrations, setup.chat)
-    async with SearchClient(setup.retriever_url) as client:
+    async with open_searcher(setup.retriever) as client:
         kept = await demonstrate(teacher, setup.questions, settings.demonstrations, setup.chat, client, config.seed)
     if not kept:
         raise UserError(

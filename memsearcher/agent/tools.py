@@ -1,0 +1,135 @@
+"""What the policy can call: the search, and a user's own typed functions."""
+
+import asyncio
+import inspect
+import json
+import re
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any, get_type_hints
+
+from pydantic import ConfigDict, PydanticUserError, ValidationError, create_model
+from pydantic_core import to_json
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_exponential
+
+from memsearcher.agent.parsing import SEARCH_TOOL
+from memsearcher.agent.protocol import Protocol
+from memsearcher.agent.trajectory import Passage
+from memsearcher.utils.errors import BadCall, ServiceError, UserError
+from memsearcher.utils.user_code import Function, Given
+
+_OUTAGES = (ConnectionError, TimeoutError, ServiceError)
+_TRIES = 3
+_LINES = """You may also call {name}. {description}
+<tool_call>{{"name": "{name}", "arguments": {{...}}}}</tool_call>
+Its arguments, as a JSON schema: {schema}"""
+
+
+def search_arguments(arguments: Mapping[str, Any], protocol: Protocol) -> tuple[str, int]:
+    """The query and the number of passages."""
+    query, top_n = arguments.get("query"), arguments.get("top_n", protocol.default_top_n)
+    if not isinstance(query, str) or not query.strip() or re.search("[\ud800-\udfff]", query):
+        raise BadCall("query must be some text")
+    if len(query) > protocol.max_query_chars:
+        raise BadCall(f"query must be at most {protocol.max_query_chars} characters")
+    if isinstance(top_n, str) and re.fullmatch("[0-9]{1,9}", top_n):
+        top_n = int(top_n)
+    if type(top_n) is not int or not 1 <= top_n <= protocol.max_top_n:
+        raise BadCall(f"top_n must be a whole number from 1 to {protocol.max_top_n}")
+    return query, top_n
+
+
+class Tool:
+    def __init__(self, given: Given) -> None:
+        self.function = function = Function("tool", given)
+        self.name = re.split("[:.]", function.name)[-1]
+        if self.name == SEARCH_TOOL or not self.name.isidentifier():
+            raise UserError(f"A tool cannot be named {self.name}. Define it with another name.")
+        if not (description := inspect.getdoc(function.function)):
+            raise function.fault("has no docstring, which is how the model learns what it does", None)
+        try:
+            schema = _without_titles(self._arguments.model_json_schema())
+        except (NameError, TypeError, PydanticUserError) as error:
+            raise function.fault(f"needs a JSON type on each argument ({error!s:.200})", None) from error
+        self.lines = _LINES.format(name=self.name, description=description, schema=json.dumps(schema))
+
+    async def call(self, arguments: Mapping[str, Any], question_id: str | None) -> str | list[Passage]:
+        try:
+            checked = dict(self._arguments.model_validate(arguments))
+        except ValidationError as error:
+            problem = error.errors()[0]  # Its place is quoted only if it is not the policy's own text.
+            place = next((name for name in problem["loc"][:1] if name in self.function.parameters), "arguments")
+            raise BadCall(f"{place}: {problem['msg']}") from None
+        result = await call_with_retries(self.function, question_id, (BadCall,), **checked)
+        if isinstance(result, str) or (isinstance(result, list) and all(isinstance(p, Passage) for p in result)):
+            return result
+        if result is None or result != result:
+            raise self.function.fault(f"gave {result}, not a result", question_id)
+        with self.function.blamed(question_id):
+            return to_json(result).decode()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_arguments"}
+
+    @cached_property
+    def _arguments(self) -> Any:
+        types, fields = get_type_hints(self.function.function, include_extras=True), {}
+        for name, parameter in self.function.parameters.items():
+            if name not in types or parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                raise TypeError(f"{name} has none, or cannot be given by name")
+            fields[name] = types[name], ... if parameter.default is parameter.empty else parameter.default
+        create: Callable[..., Any] = create_model
+        return create(self.name, __config__=ConfigDict(extra="forbid"), **fields)
+
+
+class FunctionSearcher:
+    """A user's function `(query, top_n)` in place of a retriever."""
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+
+    async def search(self, query: str, top_n: int) -> list[Passage]:
+        found = await call_with_retries(self._function, None, (), query, top_n)
+        if not isinstance(found, list | tuple):
+            raise self._function.fault(f"gave {found!r:.60} for {query!r:.60}, not a list of passages", None)
+        return [self._passage(one) for one in found[:top_n]]
+
+    def _passage(self, given: Any) -> Passage:
+        match given:
+            case Passage():
+                return given
+            case str():
+                return Passage.of(given)
+            case {"contents": str(contents)}:
+                return Passage(str(given.get("id", Passage.of(contents).id)), contents)
+            case {"text": str(text)}:
+                return Passage.of(text, str(given.get("title") or ""), given.get("id"))
+        raise self._function.fault(f"gave {given!r:.60}, not a Passage, a text, or a dict with text or contents", None)
+
+
+async def call_with_retries(
+    function: Function, question_id: str | None, passing: tuple[type[Exception], ...], /, *inputs: Any, **named: Any
+) -> Any:
+    """A plain function runs in a thread, so that no other trajectory waits for it. An outage is not the policy's."""
+
+    async def call() -> Any:
+        result = await asyncio.to_thread(function.function, *inputs, **named)
+        return await result if inspect.isawaitable(result) else result
+
+    retry, wait = retry_if_exception_type(_OUTAGES), wait_exponential(0.25)
+    try:
+        with function.blamed(question_id, (*_OUTAGES, *passing)):
+            return await AsyncRetrying(stop=stop_after_attempt(_TRIES), wait=wait, retry=retry, reraise=True)(call)
+    except _OUTAGES as error:
+        raise ServiceError(
+            f"The {function.role} {function.short_name} failed {_TRIES} times ({error!r:.200}). "
+            "Check what it connects to, and run the same command again."
+        ) from error
+
+
+def _without_titles(schema: dict[str, Any]) -> dict[str, Any]:
+    """They repeat the names, and every context would pay for them."""
+    for part in (schema, *schema["properties"].values()):
+        part.pop("title", None)
+    del schema["additionalProperties"]
+    return schema

@@ -1,0 +1,76 @@
+"""Training and evaluation from Python. docs/extending.md describes them."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from memsearcher.evaluation import CONCURRENCY
+from memsearcher.evaluation.options import Options, Place, agent_options
+from memsearcher.utils.console import show_log
+from memsearcher.utils.errors import ServiceError, UserError
+
+
+def train(recipe: Place | None = None, *overrides: str, **settings: Any) -> dict[str, Any]:
+    """Run or resume a recipe. Gives what its `summary.json` holds, with a line for each step under `metrics`.
+
+    `overrides` are as on the command line, and `settings` are the same keys, with sections as dicts. `reward`,
+    `advantage`, `objective`, `agent`, `retriever` and each of `tools` may be a function.
+    """
+    from memsearcher.evaluation.row_log import read_log
+    from memsearcher.training import run
+    from memsearcher.training.config_files import load_config
+    from memsearcher.utils.run_layout import METRICS
+
+    show_log()
+    if "objective" in settings:
+        settings["loss.objective"] = settings.pop("objective")
+    if isinstance(recipe, str) and recipe.partition("=")[0].replace(".", "_").isidentifier() and "=" in recipe:
+        overrides = (recipe, *overrides)
+        recipe = None
+    config = load_config(overrides, ({"recipe": recipe} if recipe else {}) | settings)
+    return run.train(config) | {"metrics": list(read_log(config.save_path / METRICS))}
+
+
+def evaluate(
+    model: Place,
+    retriever: Place | Callable[..., Any] | None = None,
+    *,
+    data: Place | Sequence[Place],
+    out: Place,
+    data_dir: Place = "data",
+    limit: int | None = None,
+    temperature: float = 0.0,
+    seed: int = 0,
+    concurrency: int = CONCURRENCY,
+    judge: str | None = None,
+    judge_model: str | None = None,
+    cjk: bool = False,
+    **agent: Any,
+) -> dict[str, Any]:
+    """Run or resume `memsearcher eval`, whose flags these are. Gives what its `summary.json` holds.
+
+    It also takes `MemSearcher`'s keywords. If a server stays down, what was answered is saved before this raises.
+    """
+    from memsearcher.evaluation import run
+
+    show_log()
+    if (limit is not None and limit < 1) or concurrency < 1 or not temperature >= 0:
+        raise UserError("limit and concurrency must be 1 or more, and temperature 0 or more.")
+    options = Options(
+        **vars(agent_options(model, retriever, **agent)),
+        data=[os.fspath(one) for one in ([data] if isinstance(data, str | os.PathLike) else data)],
+        data_dir=Path(data_dir),
+        out=Path(out),
+        limit=limit,
+        temperature=float(temperature),
+        seed=seed,
+        concurrency=concurrency,
+        judge=judge,
+        judge_model=judge_model,
+        cjk=cjk,
+    )
+    summary, fault = run.evaluate(options)
+    if fault:
+        raise ServiceError(run.what_failed(summary, fault, options.out)) from fault
+    return summary

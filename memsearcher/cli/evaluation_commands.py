@@ -1,0 +1,93 @@
+"""`eval`, `score` and `compare`."""
+
+import json
+from argparse import Namespace
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from memsearcher.cli.agent_commands import add_agent_options, add_sampling_options, agent_keywords
+from memsearcher.cli.arguments import add_command, whole
+from memsearcher.cli.report_command import report_on
+from memsearcher.cli.tables import comparison_table, evaluation_table, fields_text
+from memsearcher.evaluation import CONCURRENCY
+from memsearcher.utils.errors import UserError
+
+
+def add_commands(subcommands: Any) -> None:
+    command = add_command(subcommands, "eval", "answer questions and score the answers, or resume", evaluate)
+    add_agent_options(command)
+    add = command.add_argument
+    add("--data", required=True, nargs="+", help="question files, folders of them, or benchmarks' names")
+    add("--data-dir", type=Path, default=Path("data"), help="where benchmarks are kept; default: %(default)s")
+    add("--out", required=True, type=Path, help="the folder for the results")
+    add("--limit", type=whole(1), help="only the first N questions of each dataset")
+    add("--concurrency", type=whole(1), default=CONCURRENCY, help="questions at once; default: %(default)s")
+    add_sampling_options(add)
+
+    add = command.add_argument_group("scores").add_argument
+    add("--judge", metavar="URL", help="an OpenAI-compatible endpoint, for model-labelled verdicts")
+    add("--judge-model", help="if that endpoint has several models")
+    _add_score_options(add)
+
+    add = add_command(subcommands, "score", "score a file of predictions", score).add_argument
+    add("file", type=Path, metavar="FILE", help="rows with prediction and golden_answers")
+    _add_score_options(add)
+
+    add = add_command(subcommands, "compare", "paired differences of two evaluations", compare).add_argument
+    add("first", type=Path, metavar="DIR")
+    add("second", type=Path, metavar="DIR")
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def _add_score_options(add: Callable[..., Any]) -> None:
+    add("--cjk", action="store_true", help="add an F1 over Chinese, Japanese and Korean characters")
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def evaluate(arguments: Namespace) -> None:
+    from memsearcher.evaluation.options import Options, agent_options
+    from memsearcher.evaluation.run import evaluate, what_failed
+
+    agent = vars(agent_options(**agent_keywords(arguments)))
+    others = {field.name: getattr(arguments, field.name) for field in fields(Options) if field.name not in agent}
+    summary, fault = evaluate(Options(**agent, **others))
+    if arguments.json:
+        results = summary["datasets"] | {"mean": summary["mean"]}
+        _print_flat({name: _with_bounds(result) for name, result in results.items()})
+    else:
+        print(evaluation_table(summary))
+    report_on(arguments.out)
+    if fault:
+        raise UserError(what_failed(summary, fault, arguments.out))
+
+
+def score(arguments: Namespace) -> None:
+    from memsearcher.evaluation.rescoring import score_file
+
+    print(fields_text(score_file(arguments.file, arguments.cjk), arguments.json))
+
+
+def compare(arguments: Namespace) -> None:
+    from memsearcher.evaluation.rescoring import compare
+
+    results = compare(arguments.first, arguments.second)
+    if arguments.json:
+        _print_flat(results)
+    else:
+        print(comparison_table(results))
+
+
+def _print_flat(values: Mapping[str, Any]) -> None:
+    """Nested results as one flat JSON object, with dotted keys."""
+    from memsearcher.utils.settings import flatten
+
+    print(json.dumps(dict(flatten(values))))
+
+
+def _with_bounds(result: Mapping[str, Any]) -> dict[str, Any]:
+    flat = {name: value for name, value in result.items() if name != "intervals"}
+    for metric, bounds in result["intervals"].items():
+        flat[f"{metric}_low"], flat[f"{metric}_high"] = bounds or (None, None)
+    return flat

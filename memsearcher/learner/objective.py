@@ -1,0 +1,69 @@
+"""Calling the objective, built-in or a user's, on each context of a pack."""
+
+from dataclasses import fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memsearcher.algorithm.objectives import OBJECTIVES, Losses, Tokens
+from memsearcher.algorithm.settings import LossSettings
+from memsearcher.learner.packing import Pack
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.user_code import Function, Given
+
+_SHARED_SETTINGS = {"clip": 0.2, "dual_clip": 3.0}  # With their defaults. They go to any objective that takes them.
+_SHARES = ("clip_share", "dual_clip_share")
+
+
+def load_objective(loss: LossSettings, given: Given | None = None) -> Function:
+    objective = Function("objective", given or loss.objective, OBJECTIVES)
+    arguments = {name: getattr(loss, name) for name in _SHARED_SETTINGS if name in objective.parameters}
+    for name, default in _SHARED_SETTINGS.items():
+        if name not in arguments and getattr(loss, name) != default:
+            raise UserError(
+                f"The objective {objective.name} does not take loss.{name}. "
+                f"Give loss.objective_args any of: {', '.join([*objective.parameters][1:])}."
+            )
+    return objective.taking("tokens", arguments=arguments | loss.objective_args)
+
+
+def apply_objective(objective: Function, tokens: Tokens, pack: Pack) -> Losses:
+    """An objective never sees two contexts at once, so packing cannot change what it gives."""
+    sizes = [len(sample.context.logprobs) for sample in pack.samples]
+    if not sizes:
+        return tokens.logprobs, {}
+    columns = (getattr(tokens, field.name).split(sizes) for field in fields(Tokens))
+    results = []
+    for sample, *parts in zip(pack.samples, *columns, strict=True):
+        with objective.blamed(sample.question_id):
+            context = Tokens(*parts)
+            results.append(_checked(objective(context), context, objective, sample.question_id))
+    logged = {
+        name if name in _SHARES else f"objective/{name}": torch.cat(
+            [values.get(name, torch.zeros_like(losses)).float() for losses, values in results]
+        )
+        for name in dict.fromkeys(name for _, values in results for name in values)
+    }
+    return torch.cat([losses for losses, _ in results]).float(), logged
+
+
+def _checked(result: Any, tokens: Tokens, objective: Function, question_id: str) -> Losses:
+    losses, logged = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    if not objective.is_own:
+        return losses, logged
+    # If the model's own numbers are not finite, that is not the objective's doing, and the update is skipped.
+    can_be_finite = bool(tokens.logprobs.isfinite().all())
+    for name, values in {"losses": losses, **logged}.items():
+        if not isinstance(values, Tensor) or values.shape != tokens.logprobs.shape:
+            found = f"the shape {list(values.shape)}" if isinstance(values, Tensor) else f"{values!r:.60}"
+            raise objective.fault(f"gave {found} as {name}, not a tensor of [{len(tokens.logprobs)}]", question_id)
+        if can_be_finite and not values.isfinite().all():
+            raise objective.fault(f"gave NaN or infinity in its {name}", question_id)
+    # Its own backward pass is tried here, because a rank that failed in the model's would leave the others waiting.
+    if losses.requires_grad:
+        inputs = [tokens.logprobs, tokens.entropy]
+        gradients = torch.autograd.grad(losses.sum(), inputs, retain_graph=True, allow_unused=True)
+        if can_be_finite and not all(own is None or own.isfinite().all() for own in gradients):
+            raise objective.fault("has a gradient of NaN or infinity", question_id)
+    return losses, logged

@@ -1,0 +1,158 @@
+"""A user's own functions: finding them, taking them to other processes, and saying where they failed."""
+
+import functools
+import hashlib
+import importlib
+import inspect
+import pickle
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from memsearcher.utils.errors import UserCodeError, UserError, did_you_mean
+
+Given = str | Callable[..., Any]  # A built-in's name, FILE.py:name, package.module:name, or the function itself.
+
+_FORMS = "FILE.py:name or package.module:name"
+
+
+class Function:
+    """What a setting names, with the arguments that the settings give it."""
+
+    def __init__(
+        self,
+        role: str,
+        given: Given,
+        built_ins: Mapping[str, Callable[..., Any]] = types.MappingProxyType({}),
+    ) -> None:
+        self.role, self.arguments = role, dict[str, Any]()
+        self.is_own = callable(given) or given not in built_ins
+        self._script: tuple[str, bytes] | None = None  # A file that is no importable module, as it was when loaded.
+        if callable(given):
+            inner = _innermost(given)
+            self.name, self.function = f"{inner.__module__}:{inner.__qualname__}", given
+        elif not self.is_own:
+            self.name, self.function = given, built_ins[given]
+        elif ":" in given:
+            self.name, self.function = given, self._load(*given.rsplit(":", 1))
+        else:
+            named = f"one of {', '.join(built_ins)}, or " if built_ins else ""
+            raise UserError(f"There is no {role} '{given}'.{did_you_mean(given, built_ins)} Give {named}{_FORMS}.")
+        self.file, self.line, source = _source(self.function) if self.is_own else ("", 0, b"")
+        self.sha256 = hashlib.sha256(self._script[1] if self._script else source).hexdigest()
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.function(*inputs, **self.arguments)
+
+    @property
+    def short_name(self) -> str:
+        """Without this machine's folders."""
+        return Path(self.name).name
+
+    @property
+    def record(self) -> dict[str, str]:
+        return {"name": self.short_name, "sha256": self.sha256}
+
+    @property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.function).parameters
+
+    def taking(self, *inputs: str, arguments: Mapping[str, Any] | None = None) -> "Function":
+        """Check now that it can be called with these inputs and keyword arguments."""
+        self.arguments = dict(arguments or {})
+        try:
+            inspect.signature(self.function).bind(*inputs, **self.arguments)
+        except TypeError as error:
+            hints = (did_you_mean(name, self.parameters) for name in self.arguments if name not in self.parameters)
+            call = ", ".join([*inputs, *(f"{name}=..." for name in self.arguments)])
+            raise UserError(f"The {self.role} {self.name} cannot take ({call}): {error}.{''.join(hints)}") from None
+        return self
+
+    @contextmanager
+    def blamed(self, question_id: str | None, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+        """An exception in the block becomes a message with the user's line, unless it is of a `passing` kind."""
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            if not self.is_own or isinstance(error, (UserCodeError, *passing)):
+                raise
+            told = f"raised {type(error).__name__}: {error!s:.300}"
+            raise self.fault(told, question_id, _last_line(error, self.file)) from error
+
+    def fault(self, what: str, question_id: str | None, line: int | None = None) -> UserCodeError:
+        place = f" ({self.file}, line {line or self.line})" if self.file else ""
+        question = "" if question_id is None else f" on the question {question_id!r:.100}"
+        return UserCodeError(f"The {self.role} {self.short_name}{place}{question} {what}. Fix it, and run again.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        from ray import cloudpickle
+
+        try:
+            return vars(self) | {"function": cloudpickle.dumps(self.function), "import_path": sys.path}
+        except (TypeError, pickle.PicklingError) as error:
+            raise self.fault(f"cannot be sent to the workers ({error}): open such things inside it", None) from error
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A file travels as its text, so that editing it does not change a run that is under way."""
+        sys.path += [folder for folder in state.pop("import_path") if folder not in sys.path and state["is_own"]]
+        if state["_script"]:
+            _run_script(*state["_script"])
+        vars(self).update(state, function=pickle.loads(state["function"]))
+
+    def _load(self, place: str, name: str) -> Callable[..., Any]:
+        path = Path(place).expanduser().resolve()
+        if place.endswith(".py") and not path.is_file():
+            raise UserError(f"{path} does not exist. Give the {self.role} as {_FORMS}.")
+        if (folder := str(path.parent if place.endswith(".py") else Path.cwd())) not in sys.path:
+            sys.path.append(folder)  # For the modules beside it.
+        try:
+            self._script = (str(path), path.read_bytes()) if place.endswith(".py") else None
+            module = _run_script(*self._script) if self._script else importlib.import_module(place)
+        except (Exception, SystemExit) as error:
+            line = _last_line(error, str(path))
+            where = f"{place}, line {line}," if line else place
+            raise UserCodeError(f"Loading {where} raised {type(error).__name__}: {error}. Fix it.") from error
+        found: Callable[..., Any] | None = getattr(module, name, None)
+        if found is None or not callable(found):
+            defined = [key for key, value in vars(module).items() if callable(value)]
+            raise UserError(f"{place} has no function '{name}'.{did_you_mean(name, defined)}")
+        return found
+
+
+def _run_script(path: str, source: bytes) -> types.ModuleType:
+    name = f"_own_{hashlib.sha256(path.encode(errors='replace') + source).hexdigest()[:16]}"
+    if name not in sys.modules:
+        sys.modules[name] = module = types.ModuleType(name)
+        module.__file__ = path
+        try:
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _innermost(function: Any) -> Any:
+    """The definition behind partials, decorators and callable objects."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    function = inspect.unwrap(function)
+    return function if inspect.isroutine(function) or inspect.isclass(function) else type(function).__call__
+
+
+def _source(function: Callable[..., Any]) -> tuple[str, int, bytes]:
+    """Its file, its first line, and that file's text. A function typed at a prompt has only its bytecode."""
+    if (code := getattr(_innermost(function), "__code__", None)) is None:
+        return "", 0, b""
+    with suppress(OSError):
+        return code.co_filename, code.co_firstlineno, "".join(inspect.findsource(code)[0]).encode()
+    return code.co_filename, code.co_firstlineno, code.co_code
+
+
+def _last_line(error: BaseException, file: str) -> int | None:
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    return lines[-1] if lines else None
