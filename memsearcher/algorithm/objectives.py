@@ -44,8 +44,8 @@ def clip_higher(tokens: Tokens, clip: float = 0.2, dual_clip: float = 3.0, clip_
 
 def gspo(tokens: Tokens, clip_low: float = 3e-4, clip_high: float = 4e-4) -> Losses:
     """One ratio for the context, the geometric mean of its tokens'. Each token's gradient has its own advantage."""
-    mean = (tokens.logprobs - tokens.old_logprobs).mean().clamp(max=MAX_LOG_RATIO)
-    ratio = (mean.detach() + (tokens.logprobs - tokens.logprobs.detach())).exp()
+    mean = (tokens.logprobs - tokens.old_logprobs).mean().detach()
+    ratio = (mean + (tokens.logprobs - tokens.logprobs.detach())).clamp(max=10).exp()  # The limit is verl's.
     return _clipped(ratio, tokens.advantages, clip_low, clip_high)
 
 

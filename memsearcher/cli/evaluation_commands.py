@@ -13,6 +13,7 @@ from memsearcher.cli.report_command import report_on
 from memsearcher.cli.tables import comparison_table, evaluation_table, fields_text
 from memsearcher.evaluation import CONCURRENCY
 from memsearcher.utils.errors import UserError
+from memsearcher.utils.files import write_text
 
 
 def add_commands(subcommands: Any) -> None:
@@ -33,11 +34,14 @@ def add_commands(subcommands: Any) -> None:
 
     add = add_command(subcommands, "score", "score a file of predictions", score).add_argument
     add("file", type=Path, metavar="FILE", help="rows with prediction and golden_answers")
+    add("--keep-articles", action="store_true", help="in a golden answer that is nothing else, such as A")
     _add_score_options(add)
 
-    add = add_command(subcommands, "compare", "paired differences of two evaluations", compare).add_argument
-    add("first", type=Path, metavar="DIR")
-    add("second", type=Path, metavar="DIR")
+    summary = "a table of runs or evaluations, with seeds folded; for two evaluations, also their paired differences"
+    add = add_command(subcommands, "compare", summary, compare).add_argument
+    add("folders", type=Path, nargs="+", metavar="DIR", help="a run, an evaluation, or a folder of them")
+    add("--by", action="append", default=[], metavar="FIELD", help="a row for each value of this setting")
+    add("--output", type=Path, metavar="FILE", help="also write the table as .csv, .md or .tex")
     add("--json", action="store_true", help="print one JSON object")
 
 
@@ -66,17 +70,28 @@ def evaluate(arguments: Namespace) -> None:
 def score(arguments: Namespace) -> None:
     from memsearcher.evaluation.rescoring import score_file
 
-    print(fields_text(score_file(arguments.file, arguments.cjk), arguments.json))
+    print(fields_text(score_file(arguments.file, arguments.cjk, arguments.keep_articles), arguments.json))
 
 
 def compare(arguments: Namespace) -> None:
-    from memsearcher.evaluation.rescoring import compare
+    from memsearcher.cli.comparison_files import as_fields, as_text, writer_for
+    from memsearcher.evaluation import rescoring
+    from memsearcher.evaluation.comparison import tabulate
+    from memsearcher.evaluation.folder import SETTINGS, SUMMARY
 
-    results = compare(arguments.first, arguments.second)
+    folders, write = arguments.folders, arguments.output and writer_for(arguments.output)
+    by = [name.strip() for names in arguments.by for name in names.split(",")]
+    is_pair = len(folders) == 2 and not by and all((folder / SETTINGS).is_file() for folder in folders)
+    paired = rescoring.compare(*folders) if is_pair and not write else {}
+    under_way = paired and not all((folder / SUMMARY).is_file() for folder in folders)  # Their answers so far pair.
+    rows = [] if under_way else tabulate(folders, by)
+    if write:
+        write_text(arguments.output, write(rows))
     if arguments.json:
-        _print_flat(results)
+        _print_flat(paired or as_fields(rows))
     else:
-        print(comparison_table(results))
+        tables = ([as_text(rows)] if rows else []) + ([comparison_table(paired)] if paired else [])
+        print("\n\n".join(tables))
 
 
 def _print_flat(values: Mapping[str, Any]) -> None:

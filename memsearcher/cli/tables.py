@@ -10,6 +10,7 @@ from memsearcher.evaluation.metrics import CJK_F1
 from memsearcher.utils.text import printable
 
 _WITH_INTERVALS = {"em": "EM", "f1": "F1", CJK_F1: "CJK F1", "judge": "judge*"}
+_FAULTS = {"bad_calls": "bad calls", "cuts": "texts cut to their budget"}
 _COSTS = {"turns": "turns", "searches": "searches", "generated_tokens": "tokens", "peak_context": "peak context"}
 
 
@@ -36,16 +37,18 @@ def evaluation_table(summary: Mapping[str, Any]) -> str:
     stops = sum((Counter(result["stop_reasons"]) for result in summary["datasets"].values()), Counter[str]())
     if unanswered := [f"{count} {reason}" for reason, count in stops.most_common() if reason != StopReason.ANSWERED]:
         notes.append(f"Ended without an answer: {', '.join(unanswered)}.")
+    if faults := [f"{total[name]:.2g} {what}" for name, what in _FAULTS.items() if total.get(name)]:
+        notes.append(f"For each question: {' and '.join(faults)}.")
     if total["failed"]:
         notes.append("Incomplete: the scores leave out the failed questions.")
-    return "\n".join([_aligned(rows), *notes, *_causes(summary["datasets"])])
+    return "\n".join([aligned(rows), *notes, *_causes(summary["datasets"])])
 
 
 def _causes(datasets: Mapping[str, Mapping[str, Any]]) -> list[str]:
     counts = {name: result["diagnosis"] for name, result in datasets.items()}
     rows = [["wrong answers", *(cause.replace("_", " ") for cause in next(iter(counts.values())))]]
     rows += [[name, *map(str, own.values())] for name, own in counts.items() if any(own.values())]
-    return ["", _aligned(rows)] if rows[1:] else []
+    return ["", aligned(rows)] if rows[1:] else []
 
 
 def comparison_table(results: Mapping[str, Mapping[str, Any]]) -> str:
@@ -56,7 +59,7 @@ def comparison_table(results: Mapping[str, Mapping[str, Any]]) -> str:
             bounds = [result[f"{metric}_difference_{end}"] for end in ("low", "high")]
             row += [_percent(result[f"{metric}_{side}"]) for side in ("first", "second")]
             row.append(_with_interval(result[f"{metric}_difference"], bounds, sign="+"))
-    return _aligned(rows) + "\nIn percent. Differences are second less first, with paired 95% bootstrap intervals."
+    return aligned(rows) + "\nIn percent. Differences are second less first, with paired 95% bootstrap intervals."
 
 
 def fields_text(fields: Mapping[str, Any], as_json: bool) -> str:
@@ -71,7 +74,7 @@ def _with_interval(value: float | None, bounds: Sequence[float] | None, sign: st
     return _percent(value, sign) + (f" [{_percent(bounds[0], sign)}, {_percent(bounds[1], sign)}]" if bounds else "")
 
 
-def _aligned(rows: list[list[str]]) -> str:
+def aligned(rows: list[list[str]]) -> str:
     rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)

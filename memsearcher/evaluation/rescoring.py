@@ -5,11 +5,12 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
+from memsearcher.datasets.benchmarks import BENCHMARKS
 from memsearcher.datasets.formats.cells import as_text
 from memsearcher.datasets.questions import has_answer_field, read_answers
 from memsearcher.datasets.rows import read_rows
 from memsearcher.evaluation import folder as layout
-from memsearcher.evaluation.metrics import METRICS, score_answer
+from memsearcher.evaluation.metrics import METRICS, normalize, score_answer
 from memsearcher.evaluation.row_log import read_log
 from memsearcher.evaluation.statistics import Tally, interval, mean
 from memsearcher.utils.errors import UserError
@@ -18,10 +19,11 @@ from memsearcher.utils.files import read_record
 log = logging.getLogger(__name__)
 
 
-def score_file(path: Path, cjk: bool) -> dict[str, Any]:
+def score_file(path: Path, cjk: bool, keep_articles: bool = False) -> dict[str, Any]:
     """`n` and the mean of each metric. A missing prediction is a wrong one; a row without answers is left out."""
     tallies: dict[str, Tally] = defaultdict(Counter)
-    unanswered = 0
+    is_own = (path.parent / layout.DATASET).is_file() and path.resolve().parent.name not in BENCHMARKS
+    published, unanswered, emptied = not (keep_articles or is_own), 0, 0
     for place, row in read_rows(path, ("prediction",)):
         if "prediction" not in row or not has_answer_field(row):
             raise UserError(f"{place} needs 'prediction' and 'golden_answers' (its fields: {list(row)!r:.300}).")
@@ -30,12 +32,19 @@ def score_file(path: Path, cjk: bool) -> dict[str, Any]:
             raise UserError(f"{place}: the prediction must be text, not {row['prediction']!r:.60}. Put it in quotes.")
         answers = read_answers(row, place)
         unanswered += not answers
-        for name, value in score_answer(prediction or "", answers, cjk, published=True).items() if answers else ():
+        emptied += published and any(gold.strip() and not normalize(gold) for gold in answers)
+        for name, value in score_answer(prediction or "", answers, cjk, published).items() if answers else ():
             tallies[name][value] += 1
     if not tallies:
         raise UserError(f"{path} has no row with golden answers, so there is nothing to score.")
     if unanswered:
         log.warning("%d rows of %s have no golden answers, and are left out.", unanswered, path)
+    if emptied:
+        log.warning(
+            "In %d rows, the benchmarks' normalisation leaves nothing of a golden answer such as A, and no answer "
+            "at all matches it. For questions of your own, add --keep-articles.",
+            emptied,
+        )
     return {"n": tallies["em"].total(), **{name: mean([tally]) for name, tally in tallies.items()}}
 
 
@@ -62,7 +71,10 @@ def _pair(first: Path, second: Path) -> dict[str, Tally]:
     tallies: dict[str, Tally] = defaultdict(Counter)
     for row in read_log(second / layout.PREDICTIONS):
         if row["golden_answers"] and (earlier := waiting[row["question"], *row["golden_answers"]]):
-            a, b = (score_answer(own, row["golden_answers"]) for own in (earlier.pop(0), row["prediction"]))
+            a, b = (
+                score_answer(one, row["golden_answers"], published=first.name in BENCHMARKS)
+                for one in (earlier.pop(0), row["prediction"])
+            )
             for metric in METRICS:
                 for side, value in (("first", a[metric]), ("second", b[metric]), ("difference", b[metric] - a[metric])):
                     tallies[f"{metric}_{side}"][value] += 1
@@ -77,6 +89,6 @@ def _differences(datasets: list[dict[str, Tally]]) -> dict[str, Any]:
     result: dict[str, Any] = {"n": sum(own["em_first"].total() for own in datasets)}
     for name in datasets[0]:
         result[name] = mean([own[name] for own in datasets])
-        if name.endswith("_difference") and (bounds := interval([own[name] for own in datasets])):
+        if name.endswith("_difference") and (bounds := interval([own[name] for own in datasets], least=-1)):
             result[f"{name}_low"], result[f"{name}_high"] = bounds
     return result

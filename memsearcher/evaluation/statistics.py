@@ -20,15 +20,23 @@ def mean(tallies: Sequence[Tally]) -> float | None:
     return fmean(means) if means else None
 
 
-def interval(tallies: Sequence[Tally]) -> list[float] | None:
-    """Of `mean`, resampling within each dataset. The same values always give the same interval."""
+def interval(tallies: Sequence[Tally], least: float = 0.0) -> list[float] | None:
+    """Of `mean`, resampling within each dataset. Values lie from `least` to 1. The same ones give the same interval."""
     rng = np.random.default_rng(0)
-    means = [_resampled_means(tally, rng) for tally in tallies if tally]
-    return list(map(float, np.quantile(np.mean(means, axis=0), [0.025, 0.975]))) if means else None
+    if not (drawn := [_resampled_means(tally, least, rng) for tally in tallies if tally]):
+        return None
+    for_low, for_high = np.mean(drawn, axis=0)
+    return [float(np.quantile(for_low, 0.025)), float(np.quantile(for_high, 0.975))]
 
 
-def _resampled_means(tally: Tally, rng: np.random.Generator) -> np.ndarray:
-    """Drawing n questions with replacement is drawing each value's count from a multinomial."""
+def _resampled_means(tally: Tally, least: float, rng: np.random.Generator) -> np.ndarray:
+    """For the interval's low end and for its high end: [2, RESAMPLES].
+
+    Drawing n questions with replacement is drawing each value's count from a multinomial. If all have one value, that
+    would claim certainty. The share that could have another is then Beta(1, n), as in Clopper and Pearson's interval.
+    """
     (values, counts), total = np.array(sorted(tally.items())).T, tally.total()
+    if len(values) == 1:
+        return np.array([values + rng.beta(1, total, RESAMPLES) * (end - values) for end in (least, 1)])
     draws = (rng.multinomial(total, counts / total, _AT_ONCE) for _ in range(RESAMPLES // _AT_ONCE))
-    return np.concatenate([drawn @ values / total for drawn in draws])
+    return np.tile(np.concatenate([drawn @ values / total for drawn in draws]), (2, 1))

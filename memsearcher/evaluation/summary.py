@@ -18,7 +18,7 @@ from memsearcher.original import reported
 from memsearcher.utils.files import read_record, write_record, write_text
 
 JUDGED = "judge"
-COSTS = ("turns", "searches", "prompt_tokens", "generated_tokens", "peak_context")
+COSTS = ("turns", "searches", "prompt_tokens", "generated_tokens", "peak_context", "bad_calls", "cuts")
 
 Tallies = dict[str, Tally]
 
@@ -58,10 +58,11 @@ def summarise(out: Path, servers: Mapping[str, str], cjk: bool = False) -> dict[
 def _tally(folder: Path, protocol: Mapping[str, Any], cjk: bool) -> tuple[Tallies, Counter[str], Counter[Cause | None]]:
     tallies: Tallies = defaultdict(Counter)
     stop_reasons, causes = Counter[str](), Counter[Cause | None]()
+    published = folder.name in BENCHMARKS
     for row in read_log(folder / layout.PREDICTIONS):
         stop_reasons[row["stop_reason"]] += 1
         causes[diagnose(row, protocol)] += 1
-        scores = score_answer(row["prediction"], row["golden_answers"], cjk) if row["golden_answers"] else {}
+        scores = score_answer(row["prediction"], row["golden_answers"], cjk, published) if row["golden_answers"] else {}
         for name, value in (scores | _costs(row["turns"])).items():
             tallies[name][value] += 1
     tallies[JUDGED].update(float(row["correct"]) for row in read_log(folder / layout.VERDICTS))
@@ -71,6 +72,8 @@ def _tally(folder: Path, protocol: Mapping[str, Any], cjk: bool) -> tuple[Tallie
 def _costs(turns: list[dict[str, Any]]) -> dict[str, float]:
     costs: dict[str, float] = {"turns": len(turns)}
     costs["searches"] = sum(search["query"] is not None for turn in turns for search in turn["searches"])
+    costs["bad_calls"] = sum(search["error"] is not None for turn in turns for search in turn["searches"])
+    costs["cuts"] = sum(len(turn.get("cuts", ())) for turn in turns)
     replies = [reply for turn in turns for reply in turn["replies"]]
     if any(reply["prompt_tokens"] for reply in replies):  # A server need not tell its counts.
         costs["prompt_tokens"] = sum(reply["prompt_tokens"] for reply in replies)

@@ -72,8 +72,11 @@ def as_choice(group: str, given: str, including: tuple[Path, ...] = ()) -> str:
             defaults.append(as_choice(group, str(entry), (*including, path)))
     if group == "recipe":  # `protocol: brief` chooses a file, as it does on the command line.
         chosen |= {key: values.pop(key) for key in GROUPS[1:] if is_choice(key, values.get(key))}
+    named = {key: as_choice(key, choice, (*including, path)) for key, choice in chosen.items() if choice}
+    if preset := named.pop("preset", None):  # Hydra lets a file override only the groups that come before its own.
+        defaults.append(f"/preset/{preset}")
     defaults += ["_self_"] * ("_self_" not in defaults)
-    overriding = [{f"override /{key}": one and as_choice(key, one, (*including, path))} for key, one in chosen.items()]
+    overriding = [{f"override /{key}": name} for key, name in named.items()]
     return store_choice(group, {"defaults": [*defaults, *overriding], **values})
 
 

@@ -68,7 +68,7 @@ def test_compare_pairs_questions_whatever_their_order(evaluate, cli, tmp_path):
     # Ten questions of 200 differ, so this is the binomial's range. Unpaired, it would span -0.05 to 0.15.
     assert (found["quiz.em_difference_low"], found["quiz.em_difference_high"]) == pytest.approx((0.02, 0.08), abs=0.006)
     assert "+5.0 [+2." in cli("compare", tmp_path / "a", tmp_path / "b").ok().out
-    assert "not an evaluation folder" in cli("compare", tmp_path / "a", tmp_path).refusal()
+    assert "not an evaluation folder" in cli("compare", tmp_path / "a", tmp_path / "a/quiz").refusal()
 
 
 def test_the_judge_s_verdicts_are_model_labelled_and_resume(evaluate, tmp_path):

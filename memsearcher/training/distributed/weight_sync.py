@@ -88,6 +88,7 @@ def _write_weights(rank: Rank, path: Path) -> None:
     def write() -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         save_file(weights, path)
+        shutil.copyfile(rank.learner.start_model / "config.json", path.with_name("config.json"))  # For transformers.
 
     gathered = rank.learner.weights(getattr(torch, rank.learner.precision))  # Collective, so every rank reads it all.
     weights = {name: whole.cpu() for name, whole in gathered if dist.get_rank() == 0}
