@@ -50,6 +50,18 @@ def retriever_url(index):
         yield url
 
 
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """A short run of the demo, through train.sh."""
+    from support.commands import ROOT, run, traced
+    from support.runs import SHORT
+
+    folder = tmp_path_factory.mktemp("demo")
+    result = run(*traced(folder / "trace"), "bash", ROOT / "train.sh", *SHORT, "save_path=run", cwd=folder).ok()
+    (folder / "console").write_text(result.err)
+    return folder / "run"
+
+
 @pytest.fixture(autouse=True)
 def private_settings(monkeypatch, tmp_path_factory):
     """No test reads the user's imported prompts or keys, or fetches the authors' file."""

@@ -40,14 +40,6 @@ from memsearcher.training.sft.demonstrations import saved_demonstrations
 from memsearcher.utils.errors import UserError
 
 
-@pytest.fixture(scope="module")
-def demo(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("demo")
-    result = run(*traced(folder / "trace"), "bash", ROOT / "train.sh", *SHORT, "save_path=run", cwd=folder).ok()
-    (folder / "console").write_text(result.err)
-    return folder / "run"
-
-
 def test_nothing_reaches_or_listens_beyond_loopback(demo):
     assert addresses_in(demo.parent / "trace") - {"::1"} == {"127.0.0.1"}
 
