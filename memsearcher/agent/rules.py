@@ -1,5 +1,6 @@
 """The part of a protocol that is code: how messages are framed, and how replies are read."""
 
+from datetime import datetime
 from typing import Any
 
 from memsearcher.agent import parsing
@@ -10,6 +11,7 @@ START, END = "<|im_start|>", "<|im_end|>"
 BREAK = "\ufdd0"  # Marks where a spelling of a control token is kept apart. Unicode reserves it for internal use.
 
 _ZERO_WIDTH_SPACE = "\u200b"
+_TODAY = datetime(2024, 7, 26)  # For templates that write the date. Llama 3 writes this one when it has no clock.
 
 
 class Rules:
@@ -32,7 +34,8 @@ class Rules:
     def render(self, tokenizer: Any, messages: list[dict[str, str]]) -> str:
         if tokenizer is None:
             return "".join(f"{START}{m['role']}\n{m['content']}{END}\n" for m in messages) + f"{START}assistant\n"
-        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+        clock = {"strftime_now": _TODAY.strftime}
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **clock))
 
     def for_server(self, text: str, automatic_start: str | None) -> str:
         """For a server that encodes it, where only an invisible character can keep a spelling apart.

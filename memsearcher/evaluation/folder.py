@@ -7,7 +7,7 @@ NAME/predictions.jsonl, failed.jsonl, verdicts.jsonl, metric_score.txt
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 from memsearcher.datasets.selection import Dataset
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.files import locked, read_record, write_record
+from memsearcher.utils.hub import NO_WEIGHTS
 from memsearcher.utils.settings import flatten
 
 SETTINGS, SUMMARY, JUDGE = "settings.json", "summary.json", "judge.json"
@@ -23,19 +24,22 @@ VERDICTS, SCORES = "verdicts.jsonl", "metric_score.txt"
 
 _OTHER_FOLDER = "choose another --out (SAVE_NOTE in eval.sh)"
 
+Settings = Mapping[str, Any]
+
 
 class OtherSettings(UserError):
     """The folder holds results that the new ones must not be mixed with."""
 
 
 @contextmanager
-def claim_folder(out: Path, settings: Mapping[str, Any], datasets: Sequence[Dataset]) -> Iterator[None]:
+def claim_folder(out: Path, settings: Settings, datasets: Sequence[Dataset]) -> Iterator[None]:
     """Datasets may be added to a folder. Anything else may change only while it holds no answer."""
     with locked(out, f"Another evaluation is writing to {out}. Wait for it, or {_OTHER_FOLDER}."):
         theirs = [out / SUMMARY, *(out / dataset.name / name for dataset in datasets for name in (PREDICTIONS, SCORES))]
         if not (out / SETTINGS).is_file() and any(path.exists() for path in theirs):
             raise UserError(f"{out} holds files that an evaluation would overwrite. Move them, or {_OTHER_FOLDER}.")
-        check_unchanged(out / SETTINGS, settings, any(map(has_rows, out.glob(f"*/{PREDICTIONS}"))))
+        if any(map(has_rows, out.glob(f"*/{PREDICTIONS}"))):
+            check_unchanged(out / SETTINGS, settings, _of_the_same_model)
         for dataset in datasets:
             folder = out / dataset.name
             if has_rows(folder / PREDICTIONS) and read_record(folder / DATASET)["sha256"] != dataset.sha256:
@@ -51,15 +55,28 @@ def claim_folder(out: Path, settings: Mapping[str, Any], datasets: Sequence[Data
         yield
 
 
-def check_unchanged(path: Path, settings: Mapping[str, Any], has_results: bool) -> None:
-    if not (has_results and path.is_file()):
+def check_unchanged(path: Path, settings: Settings, may_differ: Callable[[Settings, Settings], set[str]]) -> None:
+    if not path.is_file():
         return
     before, now = dict(flatten(read_record(path))), dict(flatten(json.loads(json.dumps(settings))))
-    if changed := [key for key in before | now if before.get(key) != now.get(key)]:
+    free = may_differ(before, now)
+    if changed := [key for key in before | now if before.get(key) != now.get(key) and key not in free]:
         told = "; ".join(f"{key} was {before.get(key)!r:.60}, not {now.get(key)!r:.60}" for key in changed[:3])
         raise OtherSettings(
             f"{path.parent} holds results made with other settings: {told}. Use those to resume, or {_OTHER_FOLDER}."
         )
+
+
+def _of_the_same_model(before: Settings, now: Settings) -> set[str]:
+    """The keys that may differ: what the first release did not record, and the names of weights that have moved."""
+    free = {"model_files", "parent"} - before.keys()
+    if "parent" in free and "parent" in now:  # Nor did it know an adapter's window.
+        free.add("window")
+    if before.get("weights", NO_WEIGHTS) == now.get("weights") != NO_WEIGHTS:
+        for key in ("model", "tokenizer", "served_as"):
+            if all(Path(str(own.get(key))).name == Path(own["model"]).name for own in (before, now)):
+                free.add(key)
+    return free
 
 
 def dataset_folders(out: Path) -> list[Path]:

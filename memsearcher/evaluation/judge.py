@@ -10,11 +10,11 @@ from memsearcher.agent.parsing import without_thoughts
 from memsearcher.evaluation import folder as layout
 from memsearcher.evaluation.row_log import RowLog, read_log
 from memsearcher.evaluation.workers import work_through
-from memsearcher.inference.openai import choose_model
-from memsearcher.inference.remote import model_cards
+from memsearcher.inference.openai import base_url, choose_model
+from memsearcher.inference.remote import model_cards, reported_error
 from memsearcher.utils.errors import ServiceError
 from memsearcher.utils.files import read_record, write_record
-from memsearcher.utils.http_client import RetryPolicy, Service, api_key
+from memsearcher.utils.http_client import RetryPolicy, Service, Transient, api_key
 from memsearcher.utils.progress import Progress
 from memsearcher.utils.text import encodable
 
@@ -24,20 +24,48 @@ _INSTRUCTION = (
     "the same as any one accepted answer, however it is worded. It is not if it hedges between answers. "
     "Reply with one word: yes if it is correct, or no."
 )
-_ADVICE = "Check --judge and any key in MEMSEARCHER_JUDGE_API_KEY, and run the same command again."
+_ADVICE = "Check --judge, whose URL usually ends in /v1, and run the same command again."
 _CONCURRENCY = 32
+
+_DRESS = re.compile(r"""\\[a-z]+|</?[a-z_]+>|[*_#$`"'“”{}\[\]]""")  # Of LaTeX, XML, Markdown and JSON.
+# The word ends its clause, as it does not in "no doubt", "no-one" or "yes or no".
+_ENDS = r"(?= ?(?:$|[\n.,;:!()\u2013\u2014]|- )| (?:it|the|they|this|because|since)\b)(?!\W*wait\b)"
+_LABELLED = re.compile(
+    r"(?:\b(?:verdict|judge?ment|decision|grade|conclusion)(?: is:?| ?[:=-])|(?:^|[\n.,] ?)correct ?:)"
+    rf"\s*(yes|no|correct|incorrect){_ENDS}"
+)
+_FIRST = re.compile(rf"^\W*(yes|no){_ENDS}")
+_LAST = re.compile(
+    r"(?:^|[\n.!;] ?|correct\? |\b(?:so|therefore|thus|hence)[,:]? )"
+    r"(?:(?:the |my )?(?:final )?answer(?: is:?|:)\s*)?(yes|no)[.!]?$"
+)
+
+
+def parse_verdict(reply: str) -> bool | None:
+    """A yes or no that is labelled as the verdict, or else one that opens or closes the reply. None if they differ."""
+    text = without_thoughts(reply).lower()
+    if "<think>" in text:
+        return None
+    text = "\n".join(" ".join(words) for line in _DRESS.sub("", text).splitlines() if (words := line.split()))
+    said = _LABELLED.findall(text) or _FIRST.findall(text) + _LAST.findall(text)
+    verdicts = {word in ("yes", "correct") for word in said}
+    return verdicts.pop() if len(verdicts) == 1 else None
 
 
 class Judge(Service):
-    def __init__(self, url: str, retry_policy: RetryPolicy) -> None:
-        super().__init__(url, "judge", _ADVICE, retry_policy, api_key("MEMSEARCHER_JUDGE_API_KEY", "OPENAI_API_KEY"))
+    def __init__(self, url: str, retry_policy: RetryPolicy, temperature: float | None = 0) -> None:
+        """A temperature of None is left out of the requests."""
+        key = api_key("MEMSEARCHER_JUDGE_API_KEY", "OPENAI_API_KEY")
+        super().__init__(base_url(url), "judge", _ADVICE, retry_policy, key)
+        self._sampling = {} if temperature is None else {"temperature": temperature}
         self._model: str | None = None
 
     async def introduce(self, name: str | None, out: Path) -> None:
         """Find its model, and refuse if the folder holds another judge's verdicts."""
         self._model = choose_model(await model_cards(self, "/models"), name, self.url, "--judge-model").get("id")
         has_verdicts = any(map(layout.has_rows, out.glob(f"*/{layout.VERDICTS}")))
-        layout.check_unchanged(out / layout.JUDGE, self._settings(), has_verdicts)
+        if has_verdicts:  # An empty prediction has its verdict even if the judge refused the temperature.
+            layout.check_unchanged(out / layout.JUDGE, self._settings(), may_differ=lambda *_: {"temperature"})
 
     async def judge_missing(self, out: Path) -> ServiceError | None:
         """Give a verdict to each scored prediction that lacks one. Returns the last fault, if any."""
@@ -65,11 +93,27 @@ class Judge(Service):
         # JSON's own escape for "<" keeps a prediction from spelling one of the judge's control tokens.
         text = encodable(json.dumps(case, ensure_ascii=False).replace("<", "\\u003c"))
         messages = [{"role": "system", "content": _INSTRUCTION}, {"role": "user", "content": text}]
-        body = {"model": self._model, "messages": messages, "temperature": 0}
-        reply = await self.post("/chat/completions", body, lambda own: str(own["choices"][0]["message"]["content"]))
-        if not (word := re.match(r"\W*(yes|no)\b", without_thoughts(reply), re.IGNORECASE)):
-            raise ServiceError(f"The judge said {reply!r:.80}, not yes or no. Run again, or choose another judge.")
-        return word[1].lower() == "yes"
+        body = {"model": self._model, "messages": messages, **self._sampling}
+        reply, is_cut = await self.post("/chat/completions", body, _message)
+        if is_cut or (verdict := parse_verdict(reply)) is None:  # A cut reply may be a thought that never ended.
+            fault = "was cut at its limit of tokens" if is_cut else "is no clear yes or no"
+            raise ServiceError(f"The judge's reply {reply!r:.80} {fault}. Run again, or choose another judge.")
+        return verdict
+
+    def _advice_on(self, status: int) -> str:
+        if status in (400, 422) and self._sampling:
+            return "If it takes no temperature, add --no-judge-temperature (in Python, judge_temperature=None)."
+        return "Check the key in MEMSEARCHER_JUDGE_API_KEY." if status in (401, 403) else _ADVICE
 
     def _settings(self) -> dict[str, Any]:
-        return {"model": self._model or self.url, "instruction": _INSTRUCTION}
+        return {"model": self._model or self.url, "instruction": _INSTRUCTION, **self._sampling}
+
+
+def _message(reply: Any) -> tuple[str, bool]:
+    """The text, and whether it was cut."""
+    if error := reported_error(reply):
+        raise Transient(f"it said {error}")
+    choice = reply["choices"][0]
+    content = choice["message"]["content"] or ""
+    text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+    return text, choice.get("finish_reason") == "length"

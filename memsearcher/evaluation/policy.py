@@ -17,16 +17,27 @@ from memsearcher.agent.protocol_files import for_agent, load_protocol, with_chan
 from memsearcher.evaluation.options import AgentOptions
 from memsearcher.inference.gpus import expects_gpus, usable_cards
 from memsearcher.inference.local import GET_GPU_PACKAGES, choose_engine, open_sampler
-from memsearcher.inference.openai import OpenAISampler
+from memsearcher.inference.openai import OpenAISampler, is_openai_url
+from memsearcher.inference.remote import ServedModel
 from memsearcher.inference.settings import Engine, EngineSettings
 from memsearcher.inference.sglang import SGLangSampler
 from memsearcher.inference.tokenizer import load_chat
 from memsearcher.original.prompts import is_released_model, with_imported_texts
 from memsearcher.original.rules import rules_of
 from memsearcher.utils.errors import UserError
-from memsearcher.utils.hub import has_tokenizer, is_hub_name, model_folder, tokenizer_folder, weights_fingerprint
+from memsearcher.utils.hub import (
+    context_window,
+    has_tokenizer,
+    is_hub_name,
+    model_folder,
+    settings_fingerprint,
+    tokenizer_folder,
+    weights_fingerprint,
+)
 
 log = logging.getLogger(__name__)
+
+_TAGS = "<think></think><memory></memory><tool_call></tool_call>"
 
 
 @dataclass(frozen=True)
@@ -51,13 +62,15 @@ def _local(options: AgentOptions, stack: AsyncExitStack) -> Policy:
     device, precision = ("cuda", "bfloat16") if _has_usable_gpu(engine) else ("cpu", "float32")
     if (device, options.engine, engine) == ("cuda", "auto", "transformers"):
         log.warning("vLLM is not installed, so transformers samples, which is far slower. %s", GET_GPU_PACKAGES)
-    folder = model_folder(options.model)
+    from memsearcher.inference.weights import check_weights
+
+    check_weights(folder := model_folder(options.model), engine)
     name = str(folder) if Path(options.model).expanduser().is_dir() else options.model
     files = tokenizer_folder(options.tokenizer) if options.tokenizer else folder
-    chat = load_chat(files, _choose_protocol(options, folder, [name]))
+    chat = load_chat(files, _choose_protocol(options, folder, [name]), context_window(folder))
     settings = EngineSettings(folder, engine, device, precision, chat.max_context_tokens)
     identity = {"model": name, "weights": weights_fingerprint(folder), "tokenizer": options.tokenizer or name}
-    identity |= {"engine": engine, "precision": precision}
+    identity |= {"engine": engine, "precision": precision, "model_files": settings_fingerprint(folder, files)}
     return Policy(chat, identity, lambda: stack.enter_context(closing(open_sampler(settings))))
 
 
@@ -76,31 +89,43 @@ def _has_usable_gpu(engine: Engine) -> bool:
 
 
 async def _served(options: AgentOptions, stack: AsyncExitStack) -> Policy:
-    kind = OpenAISampler if options.model.strip().rstrip("/").endswith("/v1") else SGLangSampler
+    kind = OpenAISampler if is_openai_url(options.model) else SGLangSampler
     server = kind(options.model, options.retry_policy)
     await stack.enter_async_context(server)
     served = await server.introduce(options.model_name)
-    names = [name for name in (served.path, served.name, options.tokenizer) if name]
+    names = [name for name in (served.adapter, served.path, served.name, options.tokenizer) if name]
     source = options.tokenizer or served.tokenizer or served.path or served.name
 
     named = options.protocol and load_protocol(options.protocol)
     needs_files = not named or rules_of(named).needs_tokenizer
     files = _served_files(source, bool(options.tokenizer)) if source and needs_files else None
-    on_this_machine = served.path and Path(served.path, PROTOCOL_FILE).is_file()
-    protocol = _choose_protocol(options, Path(served.path or "") if on_this_machine else files, names)
-    identity: dict[str, Any] = {"model": served.path or served.name or server.url, "served_as": served.name}
-    identity |= {"engine": server.engine, "window": served.window}
-    if served.path and Path(served.path).is_dir():
-        identity["weights"] = weights_fingerprint(Path(served.path))
+    saved = (Path(own) for own in (served.adapter, served.path) if own and Path(own, PROTOCOL_FILE).is_file())
+    protocol = _choose_protocol(options, next(saved, files), names)
+    identity = _served_identity(served, server.url, server.engine)
     if not (rules := rules_of(protocol)).needs_tokenizer:
         return Policy(Chat(None, rules, window=served.window), identity | {"tokenizer": None}, lambda: server)
+    server.keeps_special_tokens = server.has_extensions
     if files and (options.tokenizer or (has_tokenizer(files) and importlib.util.find_spec("transformers"))):
-        return Policy(load_chat(files, protocol, served.window), identity | {"tokenizer": source}, lambda: server)
+        chat = load_chat(files, protocol, served.window)
+        # Another server may refuse the field, so it is sent only if a tag is a special token, and would be lost.
+        server.keeps_special_tokens |= chat.encode_reply(_TAGS) != chat.encode(_TAGS)
+        identity |= {"tokenizer": source, "model_files": settings_fingerprint(files)}
+        return Policy(chat, identity, lambda: server)
     log.warning(
         "No tokenizer could be loaded, so prompts are sent as ChatML and no text is cut to its budget. "
         "For any other model than a Qwen, install transformers and jinja2, and give --tokenizer (GENERATOR_MODEL)."
     )
     return Policy(Chat(None, rules, window=served.window), identity | {"tokenizer": None}, lambda: server)
+
+
+def _served_identity(served: ServedModel, url: str, engine: str) -> dict[str, Any]:
+    def weights(path: str | None) -> str | None:
+        return weights_fingerprint(Path(path)) if path and Path(path).is_dir() else None
+
+    path = served.adapter or served.path
+    identity = {"model": path or served.name or url, "served_as": served.name, "engine": engine}
+    known = {"weights": weights(path), "parent": served.adapter and (weights(served.path) or served.path)}
+    return {**identity, "window": served.window} | {key: value for key, value in known.items() if value}
 
 
 def _served_files(source: str, given_by_user: bool) -> Path | None:

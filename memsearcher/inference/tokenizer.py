@@ -1,6 +1,5 @@
 """A model's chat format, from the files beside its weights."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,7 @@ from memsearcher.agent.chat import Chat
 from memsearcher.agent.protocol import Protocol
 from memsearcher.original.rules import rules_of
 from memsearcher.utils.errors import UserError
-from memsearcher.utils.hub import has_tokenizer
+from memsearcher.utils.hub import context_window, has_tokenizer, read_json
 
 
 def load_chat(model: Path, protocol: Protocol, window: int | None = None) -> Chat:
@@ -24,9 +23,8 @@ def load_chat(model: Path, protocol: Protocol, window: int | None = None) -> Cha
         raise UserError(f"The tokenizer in {model} cannot be loaded ({error!r:.200}). Fetch it again.") from error
     if fault := (rules := rules_of(protocol)).tokenizer_fault(tokenizer):
         raise UserError(f"{model} {fault}")
-    stop_ids = _read_json(model / "generation_config.json").get("eos_token_id") or []
-    config = _read_json(model / "config.json")
-    window = window or (config.get("text_config") or config).get("max_position_embeddings")
+    stop_ids = read_json(model / "generation_config.json").get("eos_token_id") or []
+    window = window or context_window(model)
     try:
         chat = Chat(tokenizer, rules, stop_ids if isinstance(stop_ids, list) else [stop_ids], window)
     except TemplateError as error:
@@ -40,7 +38,3 @@ def load_chat(model: Path, protocol: Protocol, window: int | None = None) -> Cha
             f"prompt and one reply, but {model} takes {window}. Use a shorter protocol, such as 'brief'."
         )
     return chat
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes()) if path.is_file() else {}

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from memsearcher.agent.interfaces import Completion, Request, Sampling
 from memsearcher.inference.settings import EngineSettings
+from memsearcher.inference.weights import for_text
 from memsearcher.utils.errors import EngineError
 
 _BATCH_TOKENS = 32_768  # Bounds the KV cache: rows times the longest that any can grow.
@@ -42,7 +43,7 @@ class TransformersSampler:
         fresh, report = type(self._model).from_pretrained(
             folder, config=self._model.config, dtype=self._model.dtype, output_loading_info=True
         )
-        if missing := sorted(report["missing_keys"]):
+        if missing := sorted(for_text(fresh, report["missing_keys"])):
             raise EngineError(f"{folder} lacks the weight {missing[0]}. It must hold the whole model.")
         self._model.load_state_dict(fresh.state_dict())
 

@@ -8,6 +8,7 @@ from typing import Any
 from memsearcher.agent.interfaces import Completion, Request
 from memsearcher.inference.settings import EngineSettings
 from memsearcher.utils.errors import EngineError
+from memsearcher.utils.hub import context_window
 
 # FlashInfer ships no binaries, and builds them at warm-up with the system's nvcc, which must then match torch's CUDA.
 # Seeded requests never use its sampler, and vLLM has an all-reduce of its own.
@@ -104,6 +105,8 @@ def _prepare_environment(settings: EngineSettings) -> None:
     if settings.device == "cpu":
         defaults |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
         defaults |= {"TORCHDYNAMO_DISABLE": "1", "VLLM_LOGGING_LEVEL": "ERROR"}  # It warns of all that a CPU lacks.
+    if context_window(settings.model) != context_window(settings.model, stretched=False):
+        defaults["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"  # Its YaRN tables are stretched, but its limit is not.
     if settings.weight_transfer == "ipc":
         # CUDA handles hold Python classes, which reach the engine's own process, over a local socket, only as pickles.
         defaults["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -14,7 +15,7 @@ from huggingface_hub import save_torch_state_dict
 from memsearcher.agent.protocol import PROTOCOL_FILE
 from memsearcher.learner import checkpoints
 from memsearcher.learner.checkpoints import ACTOR, MANIFEST, MODEL_FILES, copy_model_files
-from memsearcher.learner.lora import plain_weights
+from memsearcher.learner.lora import adapters_alone, fold_verl_adapters, plain_weights
 from memsearcher.learner.model import as_published, empty_model, stored_weights
 from memsearcher.learner.settings import Precision
 from memsearcher.original import checkpoint as original
@@ -34,6 +35,8 @@ def merge(folder: Path, precision: Precision | None = None, config_folder: Path 
     actor = folder / ACTOR
     theirs = original.shard_files(actor)
     if not theirs and not (actor / MANIFEST).is_file():
+        if any(actor.rglob("adapter_model.*")):
+            raise adapters_alone(actor)
         raise UserError(f"{actor} has neither {MANIFEST} nor model_world_size_W_rank_R.pt. Copy the whole checkpoint.")
     trained_in: Precision = "bfloat16" if theirs else read_record(actor / MANIFEST)["precision"]
     precision = precision or trained_in
@@ -46,12 +49,22 @@ def merge(folder: Path, precision: Precision | None = None, config_folder: Path 
         )
 
     dtype = getattr(torch, precision)
-    weights = _fitted(original.read_weights(theirs, dtype) if theirs else _read_weights(actor, dtype), source)
+    if theirs:
+        weights = fold_verl_adapters(original.read_weights(theirs, dtype), actor, dtype)
+    else:
+        weights = _read_weights(actor, dtype)
+    model = empty_model(source)
+    if untied := _has_own_head(weights, model):
+        log.warning(
+            "%s ties the head to the embeddings, but they differ. The export is untied.", source / "config.json"
+        )
+        model = empty_model(source, untied=True)
+    weights = _fitted(weights, model, source)
     with tempfile.TemporaryDirectory(prefix=".merge-", dir=folder) as name:
         scratch = Path(name)
         save_torch_state_dict(weights, scratch)
         copy_model_files(source, scratch)
-        _amend_config(scratch / "config.json", precision)
+        _amend_config(scratch / "config.json", precision, untied)
         _amend_tokenizer_config(scratch / "tokenizer_config.json")
         if not theirs:
             shutil.copyfile(actor / PROTOCOL_FILE, scratch / PROTOCOL_FILE)
@@ -85,14 +98,18 @@ def _read_weights(actor: Path, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     return dict(plain_weights(weights, read_record(actor / MANIFEST).get("lora_scaling", 0.0), dtype))
 
 
-def _fitted(weights: dict[str, torch.Tensor], source: Path) -> dict[str, torch.Tensor]:
+def _has_own_head(weights: dict[str, torch.Tensor], model: Any) -> bool:
+    """transformers and vLLM both use a head that a file stores, whatever its config says."""
+    pairs = (pair for pair in model.all_tied_weights_keys.items() if weights.keys() >= set(pair))
+    return any(not torch.equal(weights[name], weights[tied]) for name, tied in pairs)
+
+
+def _fitted(weights: dict[str, torch.Tensor], model: Any, source: Path) -> dict[str, torch.Tensor]:
     """The weights that this config describes, with a tied head once. Another model's config is refused."""
-    model = empty_model(source)
     wanted = {name: tuple(weight.shape) for name, weight in stored_weights(model).items()}
     found = {name: tuple(own.shape) for name, own in weights.items() if name in wanted or "rotary_emb" not in name}
-    for name, tied in model.all_tied_weights_keys.items():
-        if name in found.keys() - wanted.keys() and torch.equal(weights[name], weights.get(tied, weights[name])):
-            del found[name]
+    for name in model.all_tied_weights_keys.keys() - wanted.keys():
+        found.pop(name, None)
     for name in wanted | found:
         if wanted.get(name) != found.get(name):
             raise UserError(
@@ -102,11 +119,11 @@ def _fitted(weights: dict[str, torch.Tensor], source: Path) -> dict[str, torch.T
     return dict(as_published(model, ((name, weights.pop(name)) for name in wanted)))
 
 
-def _amend_config(path: Path, precision: str) -> None:
+def _amend_config(path: Path, precision: str, untied: bool) -> None:
     """State the weights' precision, and repeat RoPE settings under the names that transformers 4 reads."""
     config = json.loads(path.read_bytes())
     for part in (config, config.get("text_config") or {}):
-        part |= dict.fromkeys(("dtype", "torch_dtype"), precision)
+        part |= dict.fromkeys(("dtype", "torch_dtype"), precision) | ({"tie_word_embeddings": False} if untied else {})
     rope = config.get("rope_parameters") or {}
     if "rope_theta" in rope:
         config.setdefault("rope_theta", rope["rope_theta"])

@@ -1,9 +1,11 @@
 """LoRA through peft: adding adapters, switching them off, and folding them into plain weights."""
 
 import functools
+import math
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,9 +13,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from memsearcher.utils.errors import UserError
+from memsearcher.utils.hub import read_json
 
 _NAME = "default"
 _BASE, _DOWN, _UP = ".base_layer.", f".lora_A.{_NAME}.", f".lora_B.{_NAME}."
+_USE_PEFT = "Load them onto the base model with peft, and save what merge_and_unload gives."
 
 
 def add_adapters(model: Any, rank: int, alpha: int, seed: int) -> None:
@@ -79,6 +83,34 @@ def plain_weights(weights: Mapping[str, Tensor], scaling: float, dtype: torch.dt
             yield plain, _round_stochastically(folded, plain) if dtype == torch.bfloat16 else folded
         else:
             yield plain, whole(name, dtype)
+
+
+def fold_verl_adapters(weights: dict[str, Tensor], actor: Path, dtype: torch.dtype) -> dict[str, Tensor]:
+    """verl saves the state dict of peft's wrapper, and the adapters' settings beside it."""
+    weights = {name.removeprefix("base_model.model."): weight for name, weight in weights.items()}
+    if not (ranks := {len(weight) for name, weight in weights.items() if ".lora_A." in name}):
+        return weights
+    if not any(_BASE in name for name in weights):
+        raise adapters_alone(actor)
+    meta = actor / "lora_train_meta.json"
+    settings = read_json(actor / "lora_adapter/adapter_config.json") | read_json(meta)
+    rank, alpha = min(ranks), settings.get("lora_alpha")
+    if not isinstance(alpha, int | float) or not 0 < alpha < math.inf or settings.get("r", rank) not in ranks:
+        raise UserError(
+            f"{meta} is missing, or is not these adapters'. Their scale depends on the lora_alpha of their training. "
+            f'Write {{"r": {rank}, "lora_alpha": ALPHA}} there.'
+        )
+    layers = [name.removesuffix("weight") for name in weights if name.endswith(f"{_BASE}weight")]
+    plain = {layer.replace(_BASE, part) + "weight" for layer in layers for part in (_DOWN, _UP)}
+    adapters = {name for name in weights if ".lora_" in name or ".modules_to_save." in name}
+    if adapters != plain or len(ranks) > 1 or settings.get("alpha_pattern"):
+        raise UserError(f"{actor} has adapters other than plain LoRA, of one rank, on linear layers. {_USE_PEFT}")
+    scaling = alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
+    return dict(plain_weights(weights, scaling, dtype))
+
+
+def adapters_alone(actor: Path) -> UserError:
+    return UserError(f"{actor} holds only LoRA adapters, without their base model's weights. {_USE_PEFT}")
 
 
 def _round_stochastically(weight: Tensor, name: str) -> Tensor:

@@ -28,9 +28,11 @@ def load_model(folder: Path, attention: str | None = None) -> Any:
     return _with_only_text_trained(model)
 
 
-def empty_model(folder: Path) -> Any:
+def empty_model(folder: Path, untied: bool = False) -> Any:
     """The same from its config alone, on the meta device."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if untied:
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     with torch.device("meta"):
         return _with_only_text_trained(_auto_class(config).from_config(config))
 

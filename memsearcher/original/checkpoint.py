@@ -47,7 +47,7 @@ def read_weights(files: list[Path], dtype: torch.dtype) -> dict[str, torch.Tenso
             for name in shards[0].entries:
                 parts = []
                 for file, shard in zip(files, shards, strict=True):  # noqa: B007 (the error below names the file)
-                    parts.append(shard.local(name).to(dtype))
+                    parts.append(shard.local(name).to(torch.float32 if ".lora_" in name else dtype))
                 weights[name] = _join(name, parts, shards[0].entries[name])
         except Exception as error:  # A damaged pickle can raise nearly anything.
             raise UserError(

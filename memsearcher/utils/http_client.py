@@ -103,8 +103,11 @@ class Service:
         try:
             return await retrying(self._once, method, path, body, read)
         except Transient as error:
-            cause = self._without_secrets(str(error))
+            cause = self._without_secrets(str(error))[:400]
             raise ServiceError(f"The {self._role} at {self.url} did not answer ({cause}). {self._advice}") from error
+
+    def _advice_on(self, status: int) -> str:
+        return self._advice
 
     def _wait(self, state: RetryCallState) -> float:
         back_off = min(self._retry_policy.first_wait * 2.0 ** min(state.attempt_number - 1, 20), _MAX_BACK_OFF)
@@ -124,14 +127,15 @@ class Service:
         except (aiohttp.ClientError, TimeoutError) as error:
             raise Transient(str(error) or f"no reply in {self._retry_policy.timeout:g} s") from error
         if status in (408, 429) or status >= 500:
-            raise Transient(f"status {status}", status, _seconds(response.headers.get("Retry-After", "")))
+            cause = f"status {status}" + (f": {reason!r}" if (reason := self._reason(content)) else "")
+            raise Transient(cause, status, _seconds(response.headers.get("Retry-After", "")))
         if status != 200:
             reason = self._reason(content)
-            message = f"The {self._role} refused {self.url}{path} with status {status}: {reason!r}. {self._advice}"
-            raise Refusal(message, status, reason)
+            message = f"The {self._role} refused {self.url}{path} with status {status}: {reason!r}."
+            raise Refusal(f"{message} {self._advice_on(status)}", status, reason)
         try:
             return read(json.loads(content))
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
             raise Transient(f"status 200, but not a {self._role}'s reply", status) from None
 
     def _reason(self, content: bytes) -> str:
@@ -173,9 +177,8 @@ def checked_url(url: str, role: str) -> str:
 
 def _seconds(retry_after: str) -> float:
     """The header holds either seconds or a date."""
-    try:
-        seconds = float(retry_after)
-    except ValueError:
+    seconds = 0.0
+    with suppress(ValueError, OverflowError):
         date = email.utils.parsedate_tz(retry_after)
-        seconds = email.utils.mktime_tz(date) - time.time() if date else 0.0
+        seconds = email.utils.mktime_tz(date) - time.time() if date else float(retry_after)
     return min(seconds, _MAX_RETRY_AFTER) if seconds > 0 else 0.0

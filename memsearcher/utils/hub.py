@@ -1,15 +1,22 @@
-"""From a model's name to a local folder. Everything past this point reads folders only."""
+"""From a model's name to a local folder, and what its files tell without torch. All else reads folders only."""
 
 import hashlib
+import json
 import logging
 import re
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from memsearcher.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
+_SETTINGS_FILES = ["config.json", "generation_config.json", "tokenizer*", "chat_template.*"]
+
+NO_WEIGHTS = hashlib.sha256().hexdigest()[:16]  # The fingerprint of a folder without safetensors.
+FETCH_AGAIN = "Download or copy the model again."
 
 
 def model_folder(name: str) -> Path:
@@ -17,6 +24,8 @@ def model_folder(name: str) -> Path:
     path = Path(name).expanduser()
     if not path.is_dir():
         path = _download(name, [*_SMALL_FILES, "*.safetensors"])
+    if (path / "adapter_config.json").is_file() and not any(path.glob("model*.safetensors")):
+        raise UserError(f"{path} holds a LoRA adapter alone. Fold it into its base model with peft's merge_and_unload.")
     if not (path / "config.json").is_file():
         raise UserError(
             f"{path} has no config.json, so it is not a Hugging Face model. "
@@ -24,7 +33,52 @@ def model_folder(name: str) -> Path:
         )
     if not any(path.glob("*.safetensors")):
         raise UserError(f"{path} has no safetensors weights. Give a complete Hugging Face model folder.")
+    for file in weight_files(path):
+        _check_whole(file)
     return path.resolve()
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that an engine would read, whether or not they are there."""
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.is_file():
+        return [single]
+    if not index.is_file():
+        return sorted(folder.glob("*.safetensors"))
+    try:
+        return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+    except (LookupError, TypeError, AttributeError) as error:
+        raise UserError(f"{index} is damaged ({error!r:.200}). {FETCH_AGAIN}") from error
+
+
+def refuse_missing(folder: Path, weights: Iterable[str]) -> None:
+    """transformers fills a missing weight with random numbers, and goes on."""
+    if names := sorted(weights):
+        others = f" and {len(names) - 1} more" if names[1:] else ""
+        raise UserError(f"{folder} lacks the weight {names[0]}{others}, which its config.json calls for. {FETCH_AGAIN}")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        return {**json.loads(path.read_bytes())} if path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} is damaged ({error!r:.200}). {FETCH_AGAIN}") from error
+
+
+def context_window(folder: Path, stretched: bool = True) -> int | None:
+    """The tokens that a model takes, by default with what its RoPE scaling adds."""
+    config = read_json(folder / "config.json")
+    config = config.get("text_config") or config
+    if not (positions := config.get("max_position_embeddings") or config.get("n_positions")):
+        return None
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    kind = rope.get("rope_type") or rope.get("type")
+    # Llama 3's, LongRoPE's and Gemma 3's positions already count the factor. Engines disagree on dynamic scaling.
+    if not stretched or kind not in ("yarn", "linear") or "gemma3" in config.get("model_type", ""):
+        return int(positions)
+    original = rope.get("original_max_position_embeddings") or positions
+    return int(max(positions, original * (rope.get("factor") or 1)))
 
 
 def tokenizer_folder(name: str) -> Path:
@@ -52,8 +106,26 @@ def weights_fingerprint(folder: Path) -> str:
     return digest.hexdigest()[:16]
 
 
+def settings_fingerprint(*folders: Path) -> str:
+    """Of the configs, tokenizers and chat templates, which can differ between copies of the same weights."""
+    files = (file for folder in folders for pattern in _SETTINGS_FILES for file in sorted(folder.glob(pattern)))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.is_file())).hexdigest()[:16]
+
+
 def first_line(error: Exception) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
+def _check_whole(file: Path) -> None:
+    from safetensors import SafetensorError, safe_open
+
+    if not file.is_file():
+        raise UserError(f"{file.parent} lacks {file.name}. {FETCH_AGAIN}")
+    try:
+        with safe_open(file, "numpy"):  # Reads the header, and compares it with the file's length.
+            pass
+    except SafetensorError as error:
+        raise UserError(f"{file} is cut short or damaged ({error}). {FETCH_AGAIN}") from error
 
 
 def _download(name: str, patterns: list[str]) -> Path:

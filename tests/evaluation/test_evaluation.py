@@ -8,6 +8,7 @@ import pytest
 from aiohttp import web
 from support.commands import ROOT, free_port, read_jsonl, results_in, run, write_jsonl
 from support.model_server import ModelServer, look_it_up
+from support.models import make_tokenizer
 from support.world import QUESTIONS, FixedSearcher, play
 
 from memsearcher import __version__
@@ -24,6 +25,8 @@ from memsearcher.datasets.benchmarks import BENCHMARKS
         ("/v1", "vllm", "1.0.1", "prompt", list),
         ("/v1/", "sglang", "0.4.9", "prompt", list),
         ("/v1", "someone", "1.0.1", "prompt", str),
+        ("/v1/completions", "vllm", "1.0.1", "prompt", list),
+        ("/v1/chat/completions/", "vllm", "1.0.1", "prompt", list),
     ],
 )
 def test_every_server_meets_the_prompts_of_training(
@@ -87,6 +90,56 @@ def test_a_served_model_meets_its_saved_protocol(evaluate, tmp_path, tiny_model)
     with ModelServer(path=folder).running() as server:
         assert "'brief', which is saved with the model" in evaluate(server.url).ok().err
     assert load_protocol("brief").system in server.prompts[0]
+
+
+def test_a_wrong_url_is_told_how_it_must_end(evaluate):
+    with ModelServer().running() as server:
+        message = evaluate(server.url + "/api").refusal()
+    assert "must end in /v1" in message and "KEY" not in message
+
+
+@pytest.mark.parametrize(
+    ("suffix", "owner", "field", "value"),
+    [
+        ("/v1", "vllm", "model", "tuned"),
+        ("/v1", "sglang", "model", "served:tuned"),
+        ("", "sglang", "lora_path", "tuned"),
+    ],
+)
+def test_a_served_adapter_has_its_parent_s_tokenizer_window_and_protocol(
+    evaluate, tmp_path, tiny_model, suffix, owner, field, value
+):
+    load_protocol("brief").save(parent := shutil.copytree(tiny_model, tmp_path / "parent"))
+    with ModelServer(path=parent, owner=owner, window=4096).running() as server:
+        server.adapters = {"tuned": "/elsewhere/tuned"}
+        evaluate(server.url + suffix, "--model-name", "tuned").ok()
+        assert "model was '/elsewhere/tuned'" in evaluate(server.url + suffix, "--model-name", "served").refusal()
+    settings = json.loads((tmp_path / "out/settings.json").read_text())
+    assert (settings["tokenizer"], settings["window"], settings["protocol"]["name"]) == (str(parent), 4095, "brief")
+    assert {body[field] for body in server.bodies} == {value} and results_in(tmp_path / "out")[0]["em"] == 1
+
+
+@pytest.mark.parametrize(("suffix", "owner"), [("", "sglang"), ("/v1", "vllm"), ("/v1", "someone")])
+def test_tags_that_are_special_tokens_survive_a_server_that_gives_text(evaluate, tmp_path, suffix, owner):
+    (tokenizer := make_tokenizer()).add_special_tokens({"extra_special_tokens": ["<memory>", "</memory>"]})
+    tokenizer.save_pretrained(tmp_path / "model")
+
+    def script(prompt):
+        body = server.bodies[-1]
+        skipped = body.get("sampling_params", body).get("skip_special_tokens", True)
+        text = tokenizer.decode(tokenizer.encode(look_it_up(prompt)), skip_special_tokens=skipped)
+        return web.json_response({"text": text, "choices": [{"text": text}], "error": None})
+
+    with ModelServer(script, tmp_path / "model", owner).running() as server:
+        evaluate(server.url + suffix, "--concurrency", 1).ok()
+    assert results_in(tmp_path / "out")[0]["em"] == 1
+
+
+def test_the_original_protocol_sends_only_the_authors_fields(evaluate, original_prompts, tiny_model):
+    with ModelServer(path=tiny_model, owner="sglang").running() as server:
+        evaluate(server.url, "--protocol", "original", "--limit", 1).ok()
+    assert server.bodies[0].keys() == {"text", "sampling_params"}
+    assert server.bodies[0]["sampling_params"].keys() == {"temperature", "max_new_tokens"}
 
 
 def test_without_a_tokenizer_control_tokens_still_stay_text(evaluate, tmp_path):

@@ -13,7 +13,7 @@ from aiohttp import web
 from filelock import FileLock
 from support.commands import MEMSEARCHER, environment, free_port, read_jsonl, results_in, run, write_jsonl
 from support.model_server import Cut, ModelServer, look_it_up
-from support.models import write_model
+from support.models import amend_config, write_model
 from support.servers import scripted_server
 from support.world import PASSAGES, QUESTIONS
 
@@ -22,6 +22,13 @@ from memsearcher.utils.errors import ServiceError
 from memsearcher.utils.http_client import Service
 
 ABORT = {"text": "", "meta_info": {"finish_reason": {"type": "abort", "message": "out of memory"}}}
+
+
+def counted(tokens):
+    usage = {"prompt_tokens": tokens, "completion_tokens": 1}
+    return {"text": "", "meta_info": usage, "choices": [{"text": ""}], "usage": usage}
+
+
 FAULTS = {
     "time-out": lambda: asyncio.sleep(60),
     "429": lambda: web.Response(status=429),
@@ -31,6 +38,8 @@ FAULTS = {
     "html": lambda: web.Response(text="<html>"),
     "null text": lambda: web.json_response({"text": None, "choices": [{"text": None}]}),
     "abort": lambda: web.json_response(ABORT | {"choices": [{"text": "", "finish_reason": "abort"}]}),
+    "endless count": lambda: web.json_response(counted(float("inf"))),
+    "negative count": lambda: web.json_response(counted(-1)),
 }
 
 
@@ -67,7 +76,14 @@ def test_a_lost_question_is_failed_not_wrong_and_the_next_run_retries_it(evaluat
 
 @pytest.mark.parametrize(
     ("header", "least", "most"),
-    [(lambda: "7", 7, 9), (lambda: formatdate(time.time() + 200), 100, 251), (lambda: "nan", 0.5, 0.7)],
+    [
+        (lambda: "7", 7, 9),
+        (lambda: formatdate(time.time() + 200), 100, 251),
+        (lambda: "nan", 0.5, 0.7),
+        (lambda: "Fri, 31 Dec 9999 23:59:59 GMT", 300, 375),
+        (lambda: "Fri, 31 Dec 99999 23:59:59 GMT", 0.5, 0.7),
+        (lambda: "1e999", 300, 375),
+    ],
 )
 def test_retry_after_sets_the_pause(evaluate, waits, header, least, most):
     def script(prompt):
@@ -91,6 +107,21 @@ def test_an_overflow_is_a_wrong_answer_and_is_not_retried(evaluate, tmp_path, wa
         assert "Ended without an answer: 1 overflow." in evaluate(server.url).ok().out
     result, rows = results_in(tmp_path / "out")
     assert (result["failed"], result["em"], rows[1]["stop_reason"], waits) == (0, 2 / 3, "overflow", [])
+
+
+@pytest.mark.parametrize(
+    ("suffix", "body"),
+    [
+        ("", {"text": "", "error": "out of memory"}),
+        ("/v1", {"choices": [{"text": ""}], "error": {"message": "out of memory"}}),
+        ("/v1", {"choices": [{"text": "", "error": {"message": "out of memory"}}]}),
+        ("/v1", {"object": "error", "message": "out of memory"}),
+    ],
+)
+def test_an_error_with_status_200_is_a_fault_and_is_quoted(evaluate, tmp_path, suffix, body):
+    with ModelServer(for_norway(lambda: web.json_response(body))).running() as server:
+        assert "out of memory" in evaluate(server.url + suffix).refusal()
+    assert (results_in(tmp_path / "out")[0]["failed"], results_in(tmp_path / "out")[0]["em"]) == (1, 1)
 
 
 def test_any_other_400_is_a_fault(evaluate):
@@ -196,6 +227,35 @@ def test_other_questions_weights_or_passages_are_refused(evaluate, cli, tmp_path
     write_jsonl(tmp_path / "quiz.jsonl", QUESTIONS[::-1])
     assert "other questions" in evaluate(model, *options).refusal()
     assert "weights was" in evaluate(write_model(model, seed=1), *options).refusal()
+
+
+@pytest.mark.parametrize("by_the_first_release", [False, True])
+def test_a_moved_model_resumes_unless_its_files_differ(evaluate, tmp_path, by_the_first_release):
+    model, options = write_model(tmp_path / "model"), ["--protocol", "brief", "--engine", "transformers"]
+    options += ["--set", "max_reply_tokens=2"]
+    evaluate(model, *options).ok()
+    first, *_ = read_jsonl(file := tmp_path / "out/quiz/predictions.jsonl")
+    write_jsonl(file, [first | {"prediction": "kept"}])
+    if by_the_first_release:
+        settings = json.loads((tmp_path / "out/settings.json").read_text())
+        del settings["model_files"]
+        (tmp_path / "out/settings.json").write_text(json.dumps(settings))
+    evaluate(moved := model.rename(tmp_path / "moved"), *options).ok()
+    assert [row["prediction"] for row in read_jsonl(file)] == ["kept", "", ""]
+    assert "model_files was" in evaluate(amend_config(moved, rms_norm_eps=0.1), *options).refusal()
+
+
+def test_a_served_model_may_move_only_if_its_weights_are_known(evaluate, tmp_path):
+    with ModelServer(path=write_model(tmp_path / "model")).running() as server:
+        server.names = ["model"]
+        evaluate(server.url).ok()
+        server.path, server.names = str((tmp_path / "model").rename(tmp_path / "moved")), ["moved"]
+        evaluate(server.url).ok()
+        assert len(server.prompts) == 9
+        (tmp_path / "moved/model.safetensors").unlink()
+        evaluate(server.url, "--out", tmp_path / "unknown").ok()
+        server.path, server.names = str((tmp_path / "moved").rename(tmp_path / "model")), ["model"]
+        assert "model was" in evaluate(server.url, "--out", tmp_path / "unknown").refusal()
 
 
 def test_a_dataset_may_be_added_and_the_table_covers_both(evaluate, tmp_path):

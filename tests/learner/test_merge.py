@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 from support.commands import ROOT, run
 from support.learning import LOSS, make_learner, make_sample
-from support.models import load_model, plain_logprobs, write_model
+from support.models import amend_config, load_model, plain_logprobs, write_model
 
 from memsearcher.agent.protocol_files import load_protocol
 from memsearcher.learner.checkpoints import save_checkpoint
@@ -35,6 +35,16 @@ def test_the_export_is_the_trained_model_with_its_protocol(tmp_path, cli, tied, 
     assert load_protocol(str(export)) == load_protocol("brief")
     assert (export / "tokenizer.json").read_bytes() == (model / "tokenizer.json").read_bytes()
     assert json.loads((export / "config.json").read_text())["rope_theta"] == 1e6
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_a_head_of_its_own_under_a_tied_config_is_exported_untied(tmp_path, cli, lora_rank):
+    model = amend_config(write_model(tmp_path / "model", tied=False), tie_word_embeddings=True)
+    learner = train_and_save(tmp_path / "run", model, lora_rank=lora_rank)
+    assert "untied" in cli("merge", tmp_path / "run").ok().err
+    merged = load_model(tmp_path / "run/global_step_1")
+    assert merged.config.tie_word_embeddings is False
+    assert plain_logprobs(merged, SAMPLE.context)[0].tolist() == pytest.approx(learner.logprobs([SAMPLE])[0], abs=1e-5)
 
 
 def test_the_script_merges_the_named_steps_only(tmp_path, tiny_model):

@@ -7,8 +7,9 @@ import shutil
 import pytest
 import torch
 import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
-from support.commands import ROOT, run
+from support.commands import ROOT, run, write_jsonl
 from support.models import load_model, write_model
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
@@ -16,7 +17,7 @@ from torch.distributed.tensor import DTensor, Shard
 from memsearcher.agent.protocol_files import load_protocol
 
 
-def write_checkpoint(run_folder, model, ranks):
+def write_checkpoint(run_folder, model, ranks, weights=None):
     """As FSDP saves one: DTensors with uneven shards, and a tied head present."""
     if not dist.is_initialized():
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -24,7 +25,7 @@ def write_checkpoint(run_folder, model, ranks):
     shutil.copytree(model, actor / "huggingface", ignore=shutil.ignore_patterns("*.safetensors"))
     for rank in range(ranks):
         state = {}
-        for name, weight in load_model(model).state_dict().items():
+        for name, weight in (weights or load_model(model).state_dict()).items():
             part = [*weight.chunk(ranks), *[weight[:0]] * ranks][rank].clone()
             state[name] = DTensor.from_local(part, mesh, [Shard(0)], shape=weight.shape, stride=weight.stride())
         torch.save(state, actor / f"model_world_size_{ranks}_rank_{rank}.pt")
@@ -38,6 +39,30 @@ def test_shards_merge_to_the_model(tmp_path, cli, ranks, tied):
     cli("merge", tmp_path / "run", "--dtype", "float32").ok()
     torch.testing.assert_close(load_model(export).state_dict(), load_model(model).state_dict(), rtol=0, atol=0)
     assert load_protocol(str(export)).is_original
+
+
+def with_adapters(model, **settings):
+    config = LoraConfig(r=4, lora_alpha=12, target_modules="all-linear", init_lora_weights=False, **settings)
+    return get_peft_model(load_model(model), config)
+
+
+@pytest.mark.parametrize(
+    ("file", "settings"), [("lora_train_meta.json", {}), ("lora_adapter/adapter_config.json", {"use_rslora": True})]
+)
+def test_verl_s_adapters_are_folded_in_as_peft_does(tmp_path, tiny_model, cli, file, settings):
+    adapted = with_adapters(tiny_model, **settings)
+    actor = write_checkpoint(tmp_path, tiny_model, 2, adapted.state_dict())
+    assert "lora_train_meta.json is missing" in cli("merge", tmp_path).refusal()
+    write_jsonl(actor / file, [{"r": 4, "lora_alpha": 12, "task_type": "CAUSAL_LM"} | settings])
+    cli("merge", tmp_path, "--dtype", "float32").ok()
+    torch.testing.assert_close(load_model(actor.parent).state_dict(), adapted.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize(("dora", "kept", "told"), [(False, "lora_", "only LoRA adapters"), (True, "", "plain LoRA")])
+def test_adapters_that_cannot_be_folded_in_are_named(tmp_path, tiny_model, cli, dora, kept, told):
+    weights = {name: own for name, own in with_adapters(tiny_model, use_dora=dora).state_dict().items() if kept in name}
+    write_jsonl(write_checkpoint(tmp_path, tiny_model, 1, weights) / "lora_train_meta.json", [{"lora_alpha": 12}])
+    assert told in cli("merge", tmp_path).refusal()
 
 
 def test_the_authors_own_checkpoint_merges_to_their_weights(tmp_path, shared):

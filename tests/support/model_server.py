@@ -28,6 +28,7 @@ class ModelServer:
     def __init__(self, script=look_it_up, path="scripted", owner="someone", version="1.0.1", window=32768):
         self.script, self.path, self.owner, self.version, self.window = script, str(path), owner, version, window
         self.names, self.bodies, self.prompts, self.keys = ["served"], [], [], set()
+        self.adapters = {}  # From a LoRA adapter's name to its path.
 
     @contextmanager
     def running(self):
@@ -44,8 +45,10 @@ class ModelServer:
                 "owned_by": self.owner,
                 "max_model_len": self.window,
             }
-            return web.json_response({"data": [card | {"id": name} for name in self.names]})
-        if request.method == "GET":
+            adapter = card | {"parent": self.names[0], "max_model_len": None}
+            adapters = [adapter | {"id": name, "root": str(path)} for name, path in self.adapters.items()]
+            return web.json_response({"data": [card | {"id": name} for name in self.names] + adapters})
+        if request.path not in ("/generate", "/v1/completions", "/v1/chat/completions"):
             return web.Response(status=404)
         self.bodies.append(body := await request.json())
         given = body.get("text") or body.get("input_ids") or body.get("prompt") or body["messages"][-1]["content"]

@@ -1,8 +1,10 @@
 """Tiny random models, with a byte-level tokenizer laid out like Qwen's."""
 
+import json
 from dataclasses import dataclass, field
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
@@ -79,6 +81,21 @@ def write_model(folder, family="qwen2", tied=True, seed=0, vision=None, **change
 
 def write_family(folder, family, **changes):
     return write_model(folder, family, vision=FAMILIES[family].vision, **FAMILIES[family].fields | changes)
+
+
+def amend_config(folder, **fields):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | fields))
+    return folder
+
+
+def drop_weights(folder, part):
+    """Those whose names hold `part`."""
+    weights = load_file(file := folder / "model.safetensors")
+    kept = {name: weight.clone() for name, weight in weights.items() if part not in name}
+    assert len(kept) < len(weights)
+    save_file(kept, file)
+    return folder
 
 
 def write_sensitive_model(folder):

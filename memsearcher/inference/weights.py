@@ -1,0 +1,119 @@
+"""Whether a folder holds a causal language model, with every weight. Only the config and the headers are read."""
+
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.modeling_utils import load_state_dict
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import logging as library_log
+
+from memsearcher.inference.settings import Engine
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.hub import FETCH_AGAIN, first_line, model_folder, refuse_missing, weight_files
+
+log = logging.getLogger(__name__)
+
+GIVE_A_MODEL = "Set the model (MODEL_PATH) to a causal language model in Hugging Face's format."
+
+_IN_A_LAYER = re.compile(r"\.\d+\.")
+
+
+def causal_config(folder: Path) -> Any:
+    if not (folder / "config.json").is_file():
+        model_folder(str(folder))  # Refuses it, and says how to merge a run.
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # Each family validates its config in its own way.
+        cause = f"{first_line(error):.200}"
+        raise UserError(f"transformers cannot read {folder}/config.json ({cause}). {GIVE_A_MODEL}") from error
+    kind = config.model_type
+    # BERT and its like are listed as causal too, but are so only when their config says it.
+    is_encoder = kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or is_encoder or config.is_encoder_decoder:
+        raise UserError(f"{folder} holds a {kind} model, which is not a causal language model. {GIVE_A_MODEL}")
+    return config
+
+
+def check_weights(folder: Path, engine: Engine = "transformers") -> None:
+    """`folder` comes from `model_folder`, so its files are whole."""
+    if (folder / "lora_adapter").is_dir():  # As verl's own merger leaves it.
+        log.warning("%s is not applied. Fold it into the model with peft's merge_and_unload.", folder / "lora_adapter")
+    try:
+        config = causal_config(folder)
+        if not any((folder / name).is_file() for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)):
+            raise UserError(f"{folder} lacks model.safetensors, or the index of its shards. {FETCH_AGAIN}")
+    except UserError:
+        if engine == "vllm":  # It has models and layouts of its own, and checks those itself.
+            return
+        raise
+
+    stored = {name: own for file in weight_files(folder) for name, own in load_state_dict(file, "meta").items()}
+    if getattr(config, "quantization_config", None):
+        _check_quantised(folder, config, stored)
+        return
+    model, report = _load_on_meta(folder, config, stored)
+    refuse_missing(folder, for_text(model, report["missing_keys"]))
+    for name, found, wanted in sorted(report["mismatched_keys"]):
+        raise UserError(
+            f"{folder} stores {name} with the shape {tuple(found)}, and its config.json calls for {tuple(wanted)}. "
+            "Use the config.json that belongs to these weights."
+        )
+    if unused := report["missing_keys"]:
+        log.warning("%s lacks %d weights that text does not need, such as %s.", folder, len(unused), min(unused))
+
+
+def for_text(model: Any, names: Iterable[str]) -> list[str]:
+    """Those of these weights that text passes through. A model that also takes images may come without the rest."""
+    if model.config.get_text_config() is model.config:
+        return list(names)
+    parts = (model.get_decoder(), model.get_output_embeddings())
+    starts = tuple(name and f"{name}." for name, module in model.named_modules() if module in parts)
+    return [name for name in names if name.startswith(starts)]
+
+
+def _check_quantised(folder: Path, config: Any, stored: dict[str, Any]) -> None:
+    """Each method has names and shapes of its own, so only the embeddings, the last norm and the head are sought."""
+    for own in (config, config.get_text_config()):
+        vars(own).pop("quantization_config", None)
+    model, report = _load_on_meta(
+        folder, config, {name: stored[name] for name in stored if not _IN_A_LAYER.search(name)}
+    )
+    renamed = {name.rpartition(".")[0] for name in report["unexpected_keys"]}
+    missing = (name for name in for_text(model, report["missing_keys"]) if not _IN_A_LAYER.search(name))
+    refuse_missing(folder, (name for name in missing if name.rpartition(".")[0] not in renamed))
+
+
+def _load_on_meta(folder: Path, config: Any, stored: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """transformers renames, fuses and ties the weights as it would for a run, with no values and no memory."""
+    options = {"device_map": "meta", "ignore_mismatched_sizes": True, "output_loading_info": True}
+    with _quietly():
+        with torch.device("meta"):
+            empty = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        try:
+            model, report = type(empty).from_pretrained(None, config=empty.config, state_dict=stored, **options)
+        except RuntimeError as error:
+            raise UserError(
+                f"{folder} lacks some of the weights that are fused as they load, such as an expert's. {FETCH_AGAIN}"
+            ) from error
+    return model, report
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Its own report would say that the missing weights were initialised."""
+    level, with_bars = library_log.get_verbosity(), library_log.is_progress_bar_enabled()
+    library_log.set_verbosity_error()
+    library_log.disable_progress_bar()
+    try:
+        yield
+    finally:
+        library_log.set_verbosity(level)
+        if with_bars:
+            library_log.enable_progress_bar()
