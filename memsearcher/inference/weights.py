@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.modeling_utils import load_state_dict
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils import logging as library_log
 
 from memsearcher.inference.settings import Engine
 from memsearcher.utils.errors import UserError
-from memsearcher.utils.hub import FETCH_AGAIN, first_line, model_folder, refuse_missing, weight_files
+from memsearcher.utils.hub import FETCH_AGAIN, first_line, model_folder, refuse_missing, stored_shapes
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +41,6 @@ def causal_config(folder: Path) -> Any:
 
 
 def check_weights(folder: Path, engine: Engine = "transformers") -> None:
-    """`folder` comes from `model_folder`, so its files are whole."""
     if (folder / "lora_adapter").is_dir():  # As verl's own merger leaves it.
         log.warning("%s is not applied. Fold it into the model with peft's merge_and_unload.", folder / "lora_adapter")
     try:
@@ -54,7 +52,7 @@ def check_weights(folder: Path, engine: Engine = "transformers") -> None:
             return
         raise
 
-    stored = {name: own for file in weight_files(folder) for name, own in load_state_dict(file, "meta").items()}
+    stored = {name: torch.empty(shape, device="meta") for name, shape in stored_shapes(folder).items()}
     if getattr(config, "quantization_config", None):
         _check_quantised(folder, config, stored)
         return

@@ -33,8 +33,7 @@ def model_folder(name: str) -> Path:
         )
     if not any(path.glob("*.safetensors")):
         raise UserError(f"{path} has no safetensors weights. Give a complete Hugging Face model folder.")
-    for file in weight_files(path):
-        _check_whole(file)
+    stored_shapes(path)
     return path.resolve()
 
 
@@ -49,6 +48,22 @@ def weight_files(folder: Path) -> list[Path]:
         return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
     except (LookupError, TypeError, AttributeError) as error:
         raise UserError(f"{index} is damaged ({error!r:.200}). {FETCH_AGAIN}") from error
+
+
+def stored_shapes(folder: Path) -> dict[str, list[int]]:
+    """From the files' headers. A file that is missing, or not as long as its header says, is refused."""
+    from safetensors import SafetensorError, safe_open
+
+    shapes = {}
+    for file in weight_files(folder):
+        if not file.is_file():
+            raise UserError(f"{folder} lacks {file.name}. {FETCH_AGAIN}")
+        try:
+            with safe_open(file, "numpy") as stored:  # For torch, it would reserve as much memory as the file is long.
+                shapes |= {name: stored.get_slice(name).get_shape() for name in stored.keys()}  # noqa: SIM118
+        except SafetensorError as error:
+            raise UserError(f"The weights in {file} are cut short or damaged ({error}). {FETCH_AGAIN}") from error
+    return shapes
 
 
 def refuse_missing(folder: Path, weights: Iterable[str]) -> None:
@@ -114,18 +129,6 @@ def settings_fingerprint(*folders: Path) -> str:
 
 def first_line(error: Exception) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0]
-
-
-def _check_whole(file: Path) -> None:
-    from safetensors import SafetensorError, safe_open
-
-    if not file.is_file():
-        raise UserError(f"{file.parent} lacks {file.name}. {FETCH_AGAIN}")
-    try:
-        with safe_open(file, "numpy"):  # Reads the header, and compares it with the file's length.
-            pass
-    except SafetensorError as error:
-        raise UserError(f"{file} is cut short or damaged ({error}). {FETCH_AGAIN}") from error
 
 
 def _download(name: str, patterns: list[str]) -> Path:

@@ -48,7 +48,7 @@ def ask(cli, monkeypatch):
         (lambda model: amend_config(model, tie_word_embeddings=False), "lacks the weight lm_head.weight,"),
         (lambda model: drop_weights(model, "layers.1.mlp"), "model.layers.1.mlp.down_proj.weight and 2 more"),
         (lambda model: amend_config(model, vocab_size=300), "model.embed_tokens.weight with the shape (320, 64)"),
-        (lambda model: os.truncate(model / "model.safetensors", 90_000), "model.safetensors is cut short"),
+        (lambda model: os.truncate(model / "model.safetensors", 90_000), "model.safetensors are cut short"),
         (lambda model: (model / "generation_config.json").write_text("{"), "generation_config.json is damaged"),
     ],
 )
