@@ -43,6 +43,7 @@ def causal_config(folder: Path) -> Any:
 def check_weights(folder: Path, engine: Engine = "transformers") -> None:
     if (folder / "lora_adapter").is_dir():  # As verl's own merger leaves it.
         log.warning("%s is not applied. Fold it into the model with peft's merge_and_unload.", folder / "lora_adapter")
+    stored = {name: torch.empty(shape, device="meta") for name, shape in stored_shapes(folder).items()}
     try:
         config = causal_config(folder)
         if not any((folder / name).is_file() for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)):
@@ -52,7 +53,6 @@ def check_weights(folder: Path, engine: Engine = "transformers") -> None:
             return
         raise
 
-    stored = {name: torch.empty(shape, device="meta") for name, shape in stored_shapes(folder).items()}
     if getattr(config, "quantization_config", None):
         _check_quantised(folder, config, stored)
         return

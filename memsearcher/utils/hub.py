@@ -33,7 +33,6 @@ def model_folder(name: str) -> Path:
         )
     if not any(path.glob("*.safetensors")):
         raise UserError(f"{path} has no safetensors weights. Give a complete Hugging Face model folder.")
-    stored_shapes(path)
     return path.resolve()
 
 
