@@ -53,7 +53,7 @@ def stored_shapes(folder: Path) -> dict[str, list[int]]:
     """From the files' headers. A file that is missing, or not as long as its header says, is refused."""
     from safetensors import SafetensorError, safe_open
 
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for file in weight_files(folder):
         if not file.is_file():
             raise UserError(f"{folder} lacks {file.name}. {FETCH_AGAIN}")
