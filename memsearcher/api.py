@@ -45,6 +45,7 @@ def evaluate(
     concurrency: int = CONCURRENCY,
     judge: str | None = None,
     judge_model: str | None = None,
+    judge_temperature: float | None = 0,
     cjk: bool = False,
     **agent: Any,
 ) -> dict[str, Any]:
@@ -68,6 +69,7 @@ def evaluate(
         concurrency=concurrency,
         judge=judge,
         judge_model=judge_model,
+        judge_temperature=judge_temperature,
         cjk=cjk,
     )
     summary, fault = run.evaluate(options)

@@ -29,6 +29,7 @@ def add_commands(subcommands: Any) -> None:
     add = command.add_argument_group("scores").add_argument
     add("--judge", metavar="URL", help="an OpenAI-compatible endpoint, for model-labelled verdicts")
     add("--judge-model", help="if that endpoint has several models")
+    add("--no-judge-temperature", dest="judge_temperature", action="store_const", default=0, help="if it refuses one")
     _add_score_options(add)
 
     add = add_command(subcommands, "score", "score a file of predictions", score).add_argument

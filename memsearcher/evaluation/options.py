@@ -50,6 +50,7 @@ class Options(AgentOptions):
     concurrency: int
     judge: str | None
     judge_model: str | None
+    judge_temperature: float | None
     cjk: bool
 
 

@@ -57,7 +57,9 @@ async def _evaluate(options: Options, datasets: list[Dataset], index: dict[str, 
     async with AsyncExitStack() as stack:
         policy, judge = await open_policy(options, stack), None
         if options.judge:
-            judge = await stack.enter_async_context(Judge(options.judge, options.retry_policy))
+            judge = await stack.enter_async_context(
+                Judge(options.judge, options.retry_policy, options.judge_temperature)
+            )
             await judge.introduce(options.judge_model, out)
         protocol = policy.chat.protocol
         settings = describe_settings(

@@ -1,6 +1,7 @@
 """A model's log-probabilities on a pack: by the packed path where that is right for it, or else by the plain one."""
 
 import inspect
+import math
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from memsearcher.learner.attention import TREE_ATTENTION
 from memsearcher.learner.model import layers_of, load_model
 from memsearcher.learner.packing import Pack, make_pack
 from memsearcher.learner.tree import MIN_SHARED, PrefixTree
+from memsearcher.utils.hub import context_window
 
 _NOISE_FACTOR, _LEAST_NOISE = 20, 1e-6  # The paths agree if they differ by less than so many times the noise.
 
@@ -73,7 +75,7 @@ def packing_fault(folder: Path, device: torch.device) -> str | None:
     """Why the packed path is wrong for this model, if it is. Both paths score the same few contexts, in float32."""
     causal = load_model(folder)
     config = causal.config.get_text_config()
-    if reason := _shows_only_at_length(config):
+    if reason := _shows_only_at_length(config, context_window(folder) or 0):
         return reason
     if getattr(causal.get_output_embeddings(), "bias", None) is not None:  # It may be 0 now, but it is to be trained.
         return "its head has a bias"
@@ -105,10 +107,10 @@ def packing_fault(folder: Path, device: torch.device) -> str | None:
     return None if error < _NOISE_FACTOR * noise else f"its log-probabilities differ by up to {error:.2g}"
 
 
-def _shows_only_at_length(config: Any) -> str | None:
+def _shows_only_at_length(config: Any, window: int) -> str | None:
     """What short contexts cannot show."""
     for name in ("sliding_window", "attention_chunk_size", "index_topk"):
-        if 0 < (getattr(config, name, None) or 0) < getattr(config, "max_position_embeddings", torch.inf):
+        if 0 < (getattr(config, name, None) or 0) < max(getattr(config, "max_position_embeddings", math.inf), window):
             return f"its attention has a {name} of {getattr(config, name)}"
     if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
         return "its positions are scaled by the length of the context"

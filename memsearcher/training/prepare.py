@@ -8,12 +8,12 @@ from pathlib import Path
 from memsearcher.retrieval.embedded import embedded_retriever
 from memsearcher.retrieval.searchers import describe
 from memsearcher.training.checks.preflight import Checks, describe_nodes
+from memsearcher.training.checks.start_model import start_model
 from memsearcher.training.config import Config
 from memsearcher.training.generated_inputs import generate_inputs
 from memsearcher.training.run_folder import claim_folder
 from memsearcher.training.setup import Setup
 from memsearcher.training.stopping import interruptible
-from memsearcher.utils.hub import model_folder
 from memsearcher.utils.ray_cluster import Cluster
 from memsearcher.utils.run_layout import INDEX
 
@@ -33,7 +33,7 @@ def prepare(config: Config, samples: bool = True) -> Iterator[Setup]:
         for check in checks.of_the_inputs:
             check()
 
-        hardware, chat, model = checks.found_hardware, checks.chat, model_folder(config.model)
+        hardware, chat, model = checks.found_hardware, checks.chat, start_model(config.model)
         if chat.max_context_tokens == chat.window:
             log.warning("The model takes %d tokens, fewer than the protocol allows. More is an overflow.", chat.window)
         given = config.functions.retriever or config.retriever.url

@@ -15,6 +15,7 @@ from memsearcher.learner.export import is_merged, merge
 from memsearcher.original.prompts import with_imported_texts
 from memsearcher.training.checkpoint_manager import CheckpointManager, last_whole_step
 from memsearcher.training.checks.preflight import Checks
+from memsearcher.training.checks.start_model import start_model
 from memsearcher.training.config import Config
 from memsearcher.training.distributed.learner_group import LearnerGroup, restarting
 from memsearcher.training.hardware import Hardware
@@ -25,7 +26,6 @@ from memsearcher.training.run_folder import claim_folder
 from memsearcher.training.stopping import interruptible
 from memsearcher.training.timing import PhaseTimer
 from memsearcher.utils.errors import UserError
-from memsearcher.utils.hub import model_folder
 from memsearcher.utils.ray_cluster import Cluster
 from memsearcher.utils.run_layout import WARM_START, rollout_files
 
@@ -41,7 +41,7 @@ def replay(source: Path, config: Config) -> Path:
         raise UserError(f"A replay would overwrite {source}. Set another save_path.")
     if max(saved) > len(saved):
         log.warning("%s did not save every step's rollouts, so the later ones are off-policy here.", source)
-    start = model_folder(str(step_folder(source / WARM_START, config.sft.steps)) if config.sft.steps else config.model)
+    start = start_model(str(step_folder(source / WARM_START, config.sft.steps)) if config.sft.steps else config.model)
     protocol = with_imported_texts(config.protocol)
 
     with Cluster() as cluster:

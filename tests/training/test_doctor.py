@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 from support.commands import ROOT, free_port, write_jsonl
-from support.models import make_tokenizer
+from support.models import amend_config, make_tokenizer
 from support.world import QUESTIONS
 from transformers import AutoConfig, Qwen2Config
 
-from memsearcher.training.checks.start_model import causal_config
+from memsearcher.inference.weights import causal_config
 from memsearcher.utils.files import stamp
 
 
@@ -124,6 +124,7 @@ def test_both_refuse_a_bad_setting(both, settings, told):
         (lambda: Path("model/model.safetensors").unlink(), "no safetensors weights"),
         (lambda: os.truncate("model/model.safetensors", 10_000), "cut short"),
         (lambda: Path("model/model.safetensors").rename("model/model-1-of-2.safetensors"), "lacks model.safetensors"),
+        (lambda: amend_config(Path("model"), tie_word_embeddings=False), "lacks the weight lm_head.weight"),
         (lambda: Path("model/config.json").unlink(), "has no config.json"),
         (lambda: Path("model/config.json").write_text("{"), "cannot read"),
         (lambda: AutoConfig.for_model("bert").save_pretrained("model"), "not a causal language model"),

@@ -19,6 +19,7 @@ from memsearcher.datasets.questions import read_questions
 from memsearcher.datasets.selection import Dataset, open_datasets, question_files
 from memsearcher.inference.gpus import expects_gpus
 from memsearcher.inference.tokenizer import load_chat
+from memsearcher.inference.weights import causal_config
 from memsearcher.learner.checkpoints import saved_steps, step_folder
 from memsearcher.learner.export import is_merged
 from memsearcher.original.prompts import with_imported_texts
@@ -27,7 +28,7 @@ from memsearcher.retrieval.manifest import Manifest
 from memsearcher.training.batches import Batches
 from memsearcher.training.checkpoint_manager import stored_progress
 from memsearcher.training.checks.nodes import Node, inspect_cluster, inspect_this_node
-from memsearcher.training.checks.start_model import causal_config, check_weights
+from memsearcher.training.checks.start_model import describe_weights
 from memsearcher.training.config import Config
 from memsearcher.training.hardware import Hardware, choose_hardware, settled_device, without_sampler
 from memsearcher.training.run_folder import check_folder, check_inputs
@@ -155,7 +156,7 @@ class Checks:
         return f"a causal language model of the type {config.model_type}"
 
     def weights(self) -> str:
-        return check_weights(self._inputs.model, self._model_files)
+        return describe_weights(self._inputs.model, self._model_files)
 
     def protocol(self) -> str:
         chat, saved = self.chat, self._model_files / PROTOCOL_FILE
