@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from memsearcher.agent.parsing import blocks
 from memsearcher.agent.trajectory import Passage, Reply, Search
 
 _MIN_KEPT = 3  # Fewer words in a row mostly match by chance, and would cut a rewritten sentence into shreds.
@@ -15,25 +16,27 @@ class Event:
     turn: int  # From 1.
     kind: Literal["thought", "search", "tool", "bad_call", "memory"]
     text: str  # The thought, the query, a tool's output, what was wrong with the call, or the whole new memory.
-    passages: tuple[Passage, ...] = ()  # What a search found.
+    passages: tuple[Passage, ...] = ()  # What a search or a tool found.
+    call: str = ""  # A tool's call or a bad one, as the model wrote it.
 
     def __str__(self) -> str:
-        found = "".join(f"\n    {passage.title or passage.id}" for passage in self.passages)
-        return f"{self.turn}. {self.kind.replace('_', ' ').capitalize()}: {' '.join(self.text.split())}{found}"
+        head = f"{self.turn}. {self.kind.replace('_', ' ').capitalize()}: {self.text or '(empty)'}"
+        lines = (head, self.call, *(passage.title or passage.id for passage in self.passages))
+        return "\n    ".join(" ".join(line.split()) for line in lines if line)
 
 
 def as_event(turn: int, part: Reply | Search | str) -> Event | None:
     """Text is a new memory."""
     match part:
         case Reply(text=text):
-            prose = re.sub(r"<(tool_call|memory)>.*?</\1>|</?think>", " ", text, flags=re.DOTALL).strip()
-            return Event(turn, "thought", prose) if prose else None
+            return Event(turn, "thought", prose) if (prose := _prose(text)) else None
         case Search(error=None, tool=str(name)):
-            return Event(turn, "tool", f"{name}: {part.output or ''}".rstrip(": "), tuple(part.passages))
+            told = f"{name}: {part.output}" if part.output else name
+            return Event(turn, "tool", told, tuple(part.passages), part.call)
         case Search(error=None):
             return Event(turn, "search", part.query or "", tuple(part.passages))
         case Search():
-            return Event(turn, "bad_call", part.error or "")
+            return Event(turn, "bad_call", part.error or "", call=part.call)
         case _:
             return Event(turn, "memory", part)
 
@@ -46,6 +49,14 @@ def event_fields(event: Event, memory_before: str) -> dict[str, Any]:
 
 def passage_fields(passage: Passage) -> dict[str, str]:
     return {"id": passage.id, "title": passage.title, "text": passage.text}
+
+
+def _prose(reply: str) -> str:
+    """Without the calls and the memory, which are events of their own. Tags that a thought only speaks of stay."""
+    for tag in ("tool_call", "memory"):
+        for contents in set(blocks(reply, tag)):
+            reply = re.sub(rf"<{tag}>\s*+{re.escape(contents)}\s*</{tag}>", " ", reply)
+    return re.sub("</?think>", " ", reply).strip()
 
 
 def _diff(before: str, after: str) -> list[tuple[str, str]]:

@@ -15,12 +15,12 @@ from memsearcher.utils.files import CONFIGS
 from memsearcher.utils.text import printable
 
 _UNTRAINED = "A model that was not trained for this may not keep the format: try a larger one"
-_WHY_NO_ANSWER = {
-    "no_answer": f"its last reply, above, has none in \\boxed{{}}. {_UNTRAINED}",
-    "reply_cut": f"its reply reached the token limit. {_UNTRAINED}",
-    "no_memory": f"it wrote no memory after a search. {_UNTRAINED}",
-    "overflow": "its context grew too long",
-    "out_of_turns": "it was still searching on its last turn. Raise --max-turns to let it go on",
+_ADVICE = {
+    "no_answer": _UNTRAINED,
+    "reply_cut": f"--set max_reply_tokens=N raises the limit. {_UNTRAINED}",
+    "no_memory": _UNTRAINED,
+    "overflow": "Give it fewer passages with --set default_top_n=N, or more room with --set max_response_tokens=N",
+    "out_of_turns": "Raise --max-turns to let it go on",
 }
 
 
@@ -81,16 +81,17 @@ def ask(arguments: Namespace) -> None:
         }
         result |= {"queries": texts["search"], "memories": texts["memory"]}
         result |= {"sources": [own.title for own in answer.sources], "source_ids": [own.id for own in answer.sources]}
-        print(json.dumps(result))
-    elif answer.text is None:
-        why = _WHY_NO_ANSWER[answer.stop_reason]
-        simpler = ", or --agent rag" if _UNTRAINED in why and arguments.agent not in ("rag", "direct") else ""
-        print(f"\nThe agent gave no answer: {why}{simpler}.")
-        if read := dict.fromkeys(passage for event in answer.events for passage in event.passages):
-            print(_listed("It read:", read))
+        print(json.dumps(result | {"note": answer.note}))
+        return
+    if answer.text is None:
+        advice = _ADVICE[answer.stop_reason]
+        simpler = ", or --agent rag" if _UNTRAINED in advice and arguments.agent not in ("rag", "direct") else ""
+        print(f"\n{answer.note} {advice}{simpler}.")
     else:
         print(printable(f"\nAnswer: {answer.text}"))
-        print(_listed("Sources:", answer.sources) if answer.sources else "No sources.")
+        print(answer.note or _listed("Sources:", answer.sources))
+    if answer.passages and not answer.sources:
+        print(_listed("It read:", answer.passages))
 
 
 def serve(arguments: Namespace) -> None:

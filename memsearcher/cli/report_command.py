@@ -15,7 +15,12 @@ log = logging.getLogger(__name__)
 def add_commands(subcommands: Any) -> None:
     add = add_command(subcommands, "report", "write a page about runs or evaluations", report).add_argument
     add("folders", type=Path, nargs="+", metavar="DIR", help="several are compared")
-    add("--output", type=Path, metavar="FILE.html", help="default: report.html in the first folder")
+    add(
+        "--output",
+        type=Path,
+        metavar="FILE.html",
+        help="default: report.html or comparison.html in the first DIR",
+    )
 
 
 def report(arguments: Namespace) -> None:

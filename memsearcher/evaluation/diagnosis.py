@@ -1,17 +1,16 @@
 """One cause for each wrong answer, by following its evidence, as strings, from the passages through the memory."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
 from memsearcher.agent.protocol import MAX_GATHERED_SEARCHES
 from memsearcher.agent.trajectory import Passage, StopReason
 from memsearcher.datasets.questions import bare_title
-from memsearcher.evaluation.metrics import mentions, normalize
+from memsearcher.evaluation.metrics import mentions, normalize, score_answer
 
 Row = Mapping[str, Any]  # Of predictions.jsonl.
-
-_OUT_OF_BUDGET = (StopReason.OUT_OF_TURNS, StopReason.OVERFLOW)
 
 
 class Cause(StrEnum):
@@ -21,34 +20,63 @@ class Cause(StrEnum):
     ANSWERED_WRONGLY = "answered_wrongly"
     BAD_FORMAT = "bad_format"
     OUT_OF_TURNS = "out_of_turns"
+    OVERFLOW = "overflow"
     YES_NO = "yes_no"  # No passage need spell such an answer, so there is nothing to follow.
 
 
-def diagnose(row: Row, protocol: Mapping[str, Any]) -> Cause | None:
-    """None if the answer is right, or the question has no golden one."""
-    answers = row["golden_answers"]
-    if not answers or normalize(row["prediction"]) in map(normalize, answers):
+@dataclass(frozen=True)
+class Fault:
+    cause: Cause
+    turn: int  # Where it went wrong, from 1.
+    lead: str | None = None  # If what was lost is no answer, but the name of a supporting article.
+
+
+_OUT_OF_BUDGET = {StopReason.OUT_OF_TURNS: Cause.OUT_OF_TURNS, StopReason.OVERFLOW: Cause.OVERFLOW}
+
+
+def diagnose(row: Row, protocol: Mapping[str, Any], published: bool = False) -> Cause | None:
+    """None if the answer is right, or the question has no golden one. `published` is as for `score_answer`."""
+    return fault.cause if (fault := find_fault(row, protocol, published)) else None
+
+
+def find_fault(row: Row, protocol: Mapping[str, Any], published: bool = False) -> Fault | None:
+    answers, last = row["golden_answers"], len(row["turns"])
+    if not answers or score_answer(row["prediction"], answers, published=published)["em"]:
         return None
-    if row["stop_reason"] != StopReason.ANSWERED:
-        return Cause.OUT_OF_TURNS if row["stop_reason"] in _OUT_OF_BUDGET else Cause.BAD_FORMAT
-    if normalize(answers[0]) in ("yes", "no"):
-        return Cause.YES_NO
+    if row["stop_reason"] != StopReason.ANSWERED or not row["prediction"].strip():
+        return Fault(_OUT_OF_BUDGET.get(row["stop_reason"], Cause.BAD_FORMAT), last)
+    if is_yes_or_no(answers[0]):
+        return Fault(Cause.YES_NO, last)
 
     by_turn = [[Passage(**own) for search in turn["searches"] for own in search["passages"]] for turn in row["turns"]]
-    passages = list(dict.fromkeys(passage for own in by_turn for passage in own))
-    retrieved = [passage.contents for passage in passages]
-    kept = memories(row["turns"], protocol) if protocol["agent"] == "memsearcher" else _shown(by_turn, protocol)
-    fate, titles = _follow(answers, retrieved, kept), {own.casefold(): own for own in row.get("supporting_titles", ())}
-    supporting = [passage.contents for passage in passages if passage.title.casefold() in titles]
-    if not mentions(row["question"], *answers) and _any_mentions([*kept[-1:], *supporting], answers):
-        return fate
+    has_memory = protocol["agent"] == "memsearcher" or ":" in protocol["agent"]
+    kept = memories(row["turns"], protocol) if has_memory else _shown(by_turn, protocol)
+    titles = {own.casefold(): own for own in row.get("supporting_titles", ())}
+    retrieved = [[passage.contents for passage in own] for own in by_turn]
+    supporting = [[passage.contents for passage in own if passage.title.casefold() in titles] for own in by_turn]
+    last_search = max((number for number, turn in enumerate(row["turns"], 1) if turn["searches"]), default=last)
+
+    def follow(names: Sequence[str], lead: str | None = None) -> Fault:
+        """How far any of these names came."""
+        if held := _places([[own] for own in kept], names):
+            is_last = held[-1] == len(kept)
+            return Fault(Cause.ANSWERED_WRONGLY, last) if is_last else Fault(Cause.FORGOTTEN, held[-1] + 1, lead)
+        seen = _places(supporting, names) or _places(retrieved, names)
+        return Fault(Cause.NOT_WRITTEN, seen[0], lead) if seen else Fault(Cause.NEVER_RETRIEVED, last_search)
+
+    if not mentions(row["question"], *answers) and _places([kept[-1:], *supporting], answers):
+        return follow(answers)
 
     # If a supporting article was never found, the failure lies there: perhaps the name that leads to it was lost.
-    found = {passage.title.casefold() for passage in passages}
+    found = {passage.title.casefold() for own in by_turn for passage in own}
     missing = [bare_title(own) for folded, own in titles.items() if folded not in found]
-    leads = [_follow([name], retrieved, kept) for name in missing if not mentions(row["question"], name)]
-    lost = (cause for cause in leads if cause in (Cause.NOT_WRITTEN, Cause.FORGOTTEN))
-    return next(lost, Cause.NEVER_RETRIEVED) if missing else fate
+    leads = (follow([name], name) for name in missing if not mentions(row["question"], name))
+    lost = (fault for fault in leads if fault.lead)
+    return next(lost, Fault(Cause.NEVER_RETRIEVED, last_search)) if missing else follow(answers)
+
+
+def is_yes_or_no(answer: str) -> bool:
+    return normalize(answer) in ("yes", "no")
 
 
 def memories(turns: Sequence[Row], protocol: Mapping[str, Any]) -> list[str]:
@@ -73,14 +101,6 @@ def _shown(by_turn: list[list[Passage]], protocol: Mapping[str, Any]) -> list[st
     return ["\n".join(passage.contents for passage in own) for own in by_turn]
 
 
-def _follow(names: Sequence[str], retrieved: Sequence[str], kept: Sequence[str]) -> Cause:
-    """How far any of these names came."""
-    if _any_mentions(kept[-1:], names):
-        return Cause.ANSWERED_WRONGLY
-    if _any_mentions(kept, names):
-        return Cause.FORGOTTEN
-    return Cause.NOT_WRITTEN if _any_mentions(retrieved, names) else Cause.NEVER_RETRIEVED
-
-
-def _any_mentions(texts: Sequence[str], names: Sequence[str]) -> bool:
-    return any(mentions(text, *names) for text in texts)
+def _places(by_turn: Sequence[Sequence[str]], names: Sequence[str]) -> list[int]:
+    """The turns, from 1, in whose texts any of these names stands."""
+    return [number for number, texts in enumerate(by_turn, 1) if any(mentions(text, *names) for text in texts)]

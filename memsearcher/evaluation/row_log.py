@@ -1,15 +1,21 @@
 """A JSON Lines file with a line for each question, which survives a kill at any moment."""
 
 import json
+import logging
 from array import array
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
 from memsearcher.utils.files import FORMAT_VERSION, json_line, replacing
 
+log = logging.getLogger(__name__)
+
+Complain = Callable[[str], object]
+
 _ABSENT = -1
+_MAX_NAMED_LINES = 5
 
 
 class RowLog:
@@ -65,11 +71,39 @@ class RowLog:
         self._file.close()
 
 
-def read_log(path: Path, only: Container[int] | None = None) -> Iterator[dict[str, Any]]:
-    """The whole lines of a log, which a run may still be writing. `only` holds line numbers, from 0."""
-    if path.is_file():
+def read_log(
+    path: Path,
+    only: Container[int] | None = None,
+    complain: Complain = log.warning,
+    is_whole: Callable[[dict[str, Any]], bool] = bool,
+) -> Iterator[dict[str, Any]]:
+    """The whole lines of a log. `complain` gets one sentence about any others. `only` holds line numbers, from 0."""
+    if not path.is_file():
+        return
+    damaged = []
+    try:
         with path.open("rb") as file:
             for number, line in enumerate(file):
-                if only is None or number in only:
-                    with suppress(ValueError):
-                        yield json.loads(line)
+                if (only is None or number in only) and not line.isspace():
+                    try:
+                        fields = json.loads(line)
+                    except (ValueError, RecursionError):
+                        fields = None
+                    if isinstance(fields, dict) and is_whole(fields):
+                        yield fields
+                    else:
+                        damaged.append(str(number + 1))
+    finally:  # A reader may stop early.
+        if damaged:
+            more = f" and {len(damaged) - _MAX_NAMED_LINES:,} more" if damaged[_MAX_NAMED_LINES:] else ""
+            lines = f"line{'s' * (len(damaged) > 1)} {', '.join(damaged[:_MAX_NAMED_LINES])}{more}"
+            complain(f"{path} is damaged at {lines}. What stood there is missing; the other lines were read.")
+
+
+def read_steps(path: Path, complain: Complain = log.warning) -> list[dict[str, Any]]:
+    """A log with a line of numbers for each step."""
+
+    def is_whole(line: dict[str, Any]) -> bool:
+        return type(line.get("step")) is int and all(isinstance(own, int | float | None) for own in line.values())
+
+    return list(read_log(path, None, complain, is_whole))

@@ -10,6 +10,7 @@ from typing import Any, Self, overload
 
 from memsearcher.agent.events import Event
 from memsearcher.agent.interfaces import Sampling
+from memsearcher.agent.protocol import Protocol
 from memsearcher.agent.runner import Agent
 from memsearcher.evaluation import CONCURRENCY
 from memsearcher.evaluation.assembly import describe_retriever, start_agent
@@ -62,11 +63,10 @@ class AsyncMemSearcher:
         self, question: str | Iterable[str], *, on_event: Watcher | None = None, temperature: float = 0.0, seed: int = 0
     ) -> Answer | list[Answer]:
         """One question, or a list of them at once. `on_event` is called as each thought, search and memory happens."""
-        if (agent := self._agent) is None:
-            raise UserError(_NOT_OPEN)
-        questions = [question] if isinstance(question, str) else list(question)
-        if not all(isinstance(text, str) and text.strip() for text in questions):
-            raise UserError("A question is blank, or is not text. Write one.")
+        agent = self._opened
+        questions = list(question) if isinstance(question, Iterable) and not isinstance(question, str) else [question]
+        for number, text in enumerate(questions, 1):
+            self.check(text, f"Question {number}" if len(questions) > 1 else "The question")
         if not 0 <= temperature < math.inf:
             raise UserError("The temperature must be 0 or more.")
         room = asyncio.Semaphore(CONCURRENCY)
@@ -77,6 +77,27 @@ class AsyncMemSearcher:
 
         return await (answer(question) if isinstance(question, str) else all_of(map(answer, questions)))
 
+    def check(self, question: object, called: str = "The question") -> None:
+        """The agent would cut a long question, and answer what is left as surely as the whole."""
+        if not isinstance(question, str) or not question.strip():
+            raise UserError(f"{called} is blank, or is not text. Write one.")
+        tokens, limit = self._opened.chat.count(question.strip()), self.protocol.max_question_tokens
+        if tokens > limit:
+            raise UserError(
+                f"{called} is too long: it has {tokens:,} tokens, and this agent's max_question_tokens is {limit:,}. "
+                "Shorten it, or start the agent with a higher limit."
+            )
+
+    @property
+    def protocol(self) -> Protocol:
+        return self._opened.chat.protocol
+
+    @property
+    def _opened(self) -> Agent:
+        if self._agent is None:
+            raise UserError(_NOT_OPEN)
+        return self._agent
+
     @staticmethod
     async def _answer(agent: Agent, question: str, on_event: Watcher | None, sampling: Sampling, seed: int) -> Answer:
         events: list[Event] = []
@@ -86,7 +107,7 @@ class AsyncMemSearcher:
             if on_event:
                 on_event(event)
 
-        return Answer.of(await agent.run(question, sampling, str(seed), watch, question), events)
+        return Answer.of(question, await agent.run(question, sampling, str(seed), watch, question), events)
 
 
 class MemSearcher:

@@ -8,12 +8,13 @@ from collections.abc import AsyncGenerator, Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
+from starlette.exceptions import HTTPException
 
 from memsearcher.agent.events import Event, event_fields, passage_fields
 from memsearcher.agent.trajectory import StopReason
 from memsearcher.serving.api import AsyncMemSearcher, Watcher
 from memsearcher.serving.results import Answer
-from memsearcher.utils.errors import ServiceError
+from memsearcher.utils.errors import ServiceError, UserCodeError, UserError
 from memsearcher.utils.text import encodable
 
 MODEL = "memsearcher"
@@ -56,6 +57,10 @@ class ChatRequest(BaseModel):
 class Completion:
     def __init__(self, agent: AsyncMemSearcher, request: ChatRequest, on_end: Callable[["Completion"], None]) -> None:
         """`on_end` is called when the agent stops working, before the answer or the fault is given out."""
+        try:
+            agent.check(request.question)  # Now, since a stream's status is sent before its work starts.
+        except UserError as refusal:
+            raise HTTPException(400, str(refusal)) from None
         self._agent, self._request, self._on_end, self._id = agent, request, on_end, uuid.uuid4()
         self._head = {"id": f"chatcmpl-{self._id.hex}", "created": int(time.time()), "model": MODEL}
         self._memory = ""
@@ -74,7 +79,8 @@ class Completion:
         work = asyncio.create_task(self._ask(events.put_nowait))
         work.add_done_callback(lambda _: events.put_nowait(None))
         try:
-            yield self._chunk({"role": "assistant", "content": ""})
+            start = {"agent": self._agent.protocol.agent, "events": []}
+            yield self._chunk({"role": "assistant", "content": ""}, memsearcher=start)
             while event := await events.get():
                 yield self._chunk({"reasoning_content": f"{event}\n"}, memsearcher={"events": [self._describe(event)]})
             answer = await work
@@ -94,6 +100,8 @@ class Completion:
             return await self._agent.ask(
                 request.question, on_event=on_event, temperature=request.temperature or 0, seed=seed
             )
+        except UserCodeError as fault:  # To a client, an own tool that fails is the server's fault too.
+            raise ServiceError(str(fault)) from fault
         finally:
             self._on_end(self)
 
@@ -114,7 +122,7 @@ def error_body(status: int, message: str) -> dict[str, Any]:
 
 def _content(answer: Answer) -> dict[str, str]:
     if answer.text is None:
-        return {"content": "", "refusal": f"The agent gave no answer ({answer.stop_reason})."}
+        return {"content": "", "refusal": str(answer.note)}
     return {"content": answer.text}
 
 
@@ -123,7 +131,11 @@ def _finish_reason(answer: Answer) -> str:
 
 
 def _ending(answer: Answer) -> dict[str, Any]:
-    return {"stop_reason": answer.stop_reason, "sources": list(map(passage_fields, answer.sources))}
+    return {
+        "stop_reason": answer.stop_reason,
+        "sources": list(map(passage_fields, answer.sources)),
+        "note": answer.note,
+    }
 
 
 def _usage(answer: Answer) -> dict[str, int]:

@@ -1,11 +1,20 @@
-"""What a caller gets for a question: the answer, with its sources."""
+"""What a caller gets for a question: the answer with its sources, or why there is none."""
 
 from dataclasses import dataclass
 from typing import Self
 
 from memsearcher.agent.events import Event
-from memsearcher.agent.trajectory import Passage, Trajectory
-from memsearcher.evaluation.metrics import mentions
+from memsearcher.agent.trajectory import Passage, StopReason, Trajectory
+from memsearcher.serving.sources import find_sources
+
+_WHY = {
+    StopReason.ANSWERED: "it left the place for its answer empty",
+    StopReason.NO_ANSWER: "its last reply held neither a search nor a final answer",
+    StopReason.REPLY_CUT: "its reply reached the length limit and was cut off",
+    StopReason.NO_MEMORY: "it wrote no memory after a search",
+    StopReason.OVERFLOW: "it had more to read than the model can take at once",
+    StopReason.OUT_OF_TURNS: "it was still searching on its last turn",
+}
 
 
 @dataclass(frozen=True)
@@ -16,17 +25,21 @@ class Answer:
     events: tuple[Event, ...]
     prompt_tokens: int
     generated_tokens: int
+    note: str | None = None  # A sentence for a person: why there is no answer, or no source.
+
+    @property
+    def passages(self) -> tuple[Passage, ...]:
+        """All that the agent read."""
+        return tuple(dict.fromkeys(passage for event in self.events for passage in event.passages))
 
     @classmethod
-    def of(cls, trajectory: Trajectory, events: list[Event]) -> Self:
+    def of(cls, question: str, trajectory: Trajectory, events: list[Event]) -> Self:
         replies = [reply for turn in trajectory.turns for reply in turn.replies]
         tokens = sum(reply.prompt_tokens for reply in replies), sum(reply.tokens for reply in replies)
-        sources = () if trajectory.answer is None else _sources(trajectory.answer, events)
-        return cls(trajectory.answer, str(trajectory.stop_reason), sources, tuple(events), *tokens)
-
-
-def _sources(answer: str, events: list[Event]) -> tuple[Passage, ...]:
-    """The passages that mention the answer, or whose title the last memory does. If there are none, all of them."""
-    found = dict.fromkeys(passage for event in events for passage in event.passages)
-    memory = next((event.text for event in reversed(events) if event.kind == "memory"), "")
-    return tuple(own for own in found if mentions(own.contents, answer) or mentions(memory, own.title)) or tuple(found)
+        text, reason = trajectory.answer, trajectory.stop_reason
+        if not text or text.isspace():
+            told = StopReason.NO_ANSWER if reason is StopReason.ANSWERED else reason
+            return cls(None, str(told), (), tuple(events), *tokens, f"The agent gave no answer: {_WHY[reason]}.")
+        sources = find_sources(question, text, events)
+        note = None if sources else "No passage mentions this answer."
+        return cls(text, str(reason), sources, tuple(events), *tokens, note)

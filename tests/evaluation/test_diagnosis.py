@@ -4,20 +4,20 @@ import pytest
 from support.commands import results_in, write_jsonl
 from support.model_server import ModelServer
 
-from memsearcher.evaluation.diagnosis import diagnose
+from memsearcher.evaluation.diagnosis import Fault, diagnose, find_fault
 from memsearcher.evaluation.metrics import mentions
 
 PROTOCOL = {"agent": "memsearcher", "missing_memory": "keep"}
 LISBON, TAGUS = '"Lisbon"\nIt lies on the Tagus.', '"Tagus"\nIt rises in Spain.'
 
 
-def cause(*turns, protocol=None, **changes):
+def cause(*turns, protocol=None, judge=diagnose, published=False, **changes):
     """Each turn is a passage and the memory written after it."""
     searches = [[{"passages": [{"id": "0", "contents": contents}]}] for contents, _ in turns]
     stored = [{"searches": s, "memory": turn[1], "replies": [{}, {}]} for s, turn in zip(searches, turns, strict=True)]
     row = {"question": "Where does Lisbon's river rise?", "golden_answers": ["España", "Spain"], "prediction": "Peru"}
     row |= {"stop_reason": "answered", "turns": [*stored, {"searches": [], "memory": None, "replies": [{}]}]}
-    return diagnose(row | changes, PROTOCOL | (protocol or {}))
+    return judge(row | changes, PROTOCOL | (protocol or {}), published=published)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,12 @@ def cause(*turns, protocol=None, **changes):
         ([(TAGUS, None)], {"protocol": {"agent": "react"}}, "answered_wrongly"),
         ([(TAGUS, "Spain")], {"stop_reason": "no_answer", "prediction": ""}, "bad_format"),
         ([(TAGUS, "Spain")], {"stop_reason": "out_of_turns", "prediction": ""}, "out_of_turns"),
-        ([(TAGUS, None)], {"stop_reason": "overflow", "prediction": ""}, "out_of_turns"),
+        ([(TAGUS, None)], {"stop_reason": "overflow", "prediction": ""}, "overflow"),
+        ([(TAGUS, "Spain")], {"prediction": ""}, "bad_format"),
+        ([(TAGUS, "Spain"), (LISBON, "Tagus")], {"protocol": {"agent": "mine.py:agent"}}, "forgotten"),
+        ([], {"golden_answers": ["A"], "prediction": "", "stop_reason": "no_answer"}, "bad_format"),
+        ([], {"golden_answers": ["A"], "prediction": "", "stop_reason": "no_answer", "published": True}, None),
+        ([], {"golden_answers": ["A"], "prediction": "a"}, None),
         ([(TAGUS, None), (LISBON, None)], {"protocol": {"agent": "iter-retgen"}}, "forgotten"),
         ([(TAGUS, "Spain"), (TAGUS, "A river")], {"supporting_titles": ["Lisbon", "Tagus"]}, "forgotten"),
         ([(TAGUS, "no idea")], {"golden_answers": ["No"]}, "yes_no"),
@@ -54,6 +59,20 @@ def test_each_cause(turns, changes, expected):
 )
 def test_supporting_titles_show_a_lost_first_hop_and_a_chance_match(turns, expected):
     assert cause(*turns, supporting_titles=["Lisbon", "Tagus (river)"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("turns", "changes", "expected"),
+    [
+        ([(LISBON, "Tagus"), (TAGUS, "A river"), (LISBON, "A city")], {}, Fault("not_written", 2)),
+        ([(TAGUS, "Spain"), (LISBON, "Spain"), (LISBON, "A city"), (LISBON, "")], {}, Fault("forgotten", 3)),
+        ([(TAGUS, "Spain")], {}, Fault("answered_wrongly", 2)),
+        ([(LISBON, "Tagus"), (LISBON, "Tagus")], {}, Fault("never_retrieved", 2)),
+        ([(LISBON, "A city"), (LISBON, "")], {"supporting_titles": ["Tagus"]}, Fault("not_written", 1, "Tagus")),
+    ],
+)
+def test_a_fault_has_its_turn(turns, changes, expected):
+    assert cause(*turns, judge=find_fault, **changes) == expected
 
 
 def test_an_answer_that_the_question_names_is_no_evidence():
@@ -89,5 +108,5 @@ def test_causes_reach_the_summary_and_the_table(evaluate, tmp_path):
         flat = json.loads(evaluate(server.url, "--json").ok().out)
     diagnosis = results_in(tmp_path / "out")[0]["diagnosis"]
     assert {name: count for name, count in diagnosis.items() if count} == {"not_written": 1, "never_retrieved": 1}
-    assert "never retrieved  not written" in table and table.split()[-8:] == ["quiz", *"1100000"]
+    assert "never retrieved  not written" in table and table.split()[-9:] == ["quiz", *"11000000"]
     assert flat["quiz.diagnosis.not_written"] == 1

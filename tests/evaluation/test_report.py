@@ -1,63 +1,209 @@
-"""The report of evaluations, in a real browser. test_training_run.py opens that of a run."""
+"""The report, in a real browser. test_training_run.py opens that of a real run."""
 
 import json
 import shutil
+from xml.etree import ElementTree
 
 import pytest
 from playwright.sync_api import expect
-from support.browser import HOSTILE, opened
+from support.browser import HOSTILE, chromium, opened
 from support.commands import read_jsonl, write_jsonl
-from support.model_server import ModelServer
+from support.model_server import Cut, ModelServer
 
+import memsearcher
 from memsearcher.agent.parsing import format_call
-from memsearcher.retrieval.build import build_index
+from memsearcher.evaluation.report.write import write_report
+from memsearcher.evaluation.row_log import read_steps
+
+RUNS = [f"qwen2.5-3b-instruct-{middle}-warmup100-seed0" for middle in ("lr1e-6", "lr3e-6", "lr1e-5")]
+ROWS = [
+    {"question": HOSTILE, "answer": "Oslo"},
+    {"question": "In 1211, which city was rainier than Zürich and Kalin?", "answer": "Bergen"},
+    {"question": "Which one goes on for ever?", "answer": "Tromsø"},
+]
 
 
 def forgetful(prompt):
+    if "for ever" in prompt:
+        return Cut("Well")
     if "<tool_response>" in prompt:
         return "<memory>kept new</memory>" if "kept Oslo" in prompt else f"<memory>kept Oslo {HOSTILE}</memory>"
     return "</think>\\boxed{Bergen}" if "kept new" in prompt else f"{HOSTILE}</think>{format_call('Norway')}"
 
 
-@pytest.fixture
-def out(evaluate, tmp_path):
-    corpus = write_jsonl(tmp_path / "corpus.jsonl", [{"title": HOSTILE, "text": f"Norway has fjords. {HOSTILE}"}])
-    build_index(corpus, tmp_path / "index")
-    rows = [{"question": HOSTILE, "answer": "Oslo"}, {"question": "Which city is rainy?", "answer": "Bergen"}]
-    data, out = write_jsonl(tmp_path / "<a href=x>\x1b[2J.jsonl", rows), tmp_path / "<img src=x>"
-    with ModelServer(forgetful).running() as server:
-        result = evaluate(server.url, "--data", data, "--retriever", tmp_path / "index", "--out", out).ok()
-    assert "\x1b" not in result.out + result.err
+def search(query, top_n):
+    return [{"title": HOSTILE, "text": f"Norway has fjords near OSLO, unlike Oslofjord. {HOSTILE}"}, "Long. " * 400]
+
+
+@pytest.fixture(scope="module")
+def evaluated(tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("report")
+    data, out = write_jsonl(folder / "<a href=x>.jsonl", ROWS), folder / "<img src=x>"
+    with ModelServer(forgetful, path=tiny_model).running() as server, ModelServer(lambda _: "yes").running() as judge:
+        options = {"judge": f"{judge.url}/v1", "cjk": True, "set": {"max_passage_tokens": 200}}
+        memsearcher.evaluate(server.url, search, data=data, out=out, **options)
+    write_report([out])
     return out
 
 
-@pytest.mark.parametrize("width", [1200, 375])
-def test_an_evaluation_writes_a_page_on_which_a_forgotten_answer_is_found(out, width):
-    with opened((out / "report.html").as_uri(), width) as page:
-        expect(page.locator("main[data-ready] table")).to_contain_text("50.0 [0.0, 100.0]")
-        expect(page.locator(".chart .legend")).to_have_text("written, then forgotten")
-        expect(page.locator(".chart .ytick").first).to_contain_text("<a href=x>")
-        for wanted, count in (("FJORDS", 2), ("rainy", 1), ("absent", 0), ("", 2)):
-            page.get_by_label("Search").fill(wanted)
-            expect(page.locator(".trajectory")).to_have_count(count)
-        page.get_by_label("outcome").select_option("forgotten")
-        page.locator(".trajectory > summary").click()
-        assert HOSTILE in page.locator(".trajectory > summary").text_content()
-        expect(page.locator(".search").first).to_contain_text("Norway has fjords")
-        second = page.locator(".memory").nth(1)
-        assert [second.locator(tag).text_content().strip() for tag in ("del", "ins")] == [f"Oslo {HOSTILE}", "new"]
+@pytest.fixture
+def out(evaluated, tmp_path):
+    return shutil.copytree(evaluated, tmp_path / "out")
 
 
-def test_folders_are_compared_and_a_sample_is_called_one(out, tmp_path, cli, monkeypatch):
-    other = shutil.copytree(out, tmp_path / "other")
-    rows = read_jsonl(file := next(other.glob("*/predictions.jsonl")))
+@pytest.fixture(scope="module")
+def browser(evaluated):
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def page(evaluated, browser):
+    with opened((evaluated / "report.html").as_uri(), 1200, browser) as page:
+        page.wait_for_selector("main[data-ready]")
+        yield page
+
+
+@pytest.fixture(scope="module")
+def compared(evaluated, browser, tmp_path_factory):
+    """Three runs at a phone's width. In a group of 8, one rollout differs. The last run answers all rightly."""
+    runs = [tmp_path_factory.getbasetemp() / "runs" / name for name in RUNS]
+    wrong, right, _ = read_jsonl(next(evaluated.glob("*/predictions.jsonl")))
+    alike = right | {"group": 0, "answer": "Bergen", "reward": 1, "advantage": 0.35, "reward_parts": {"brevity": 0.25}}
+    odd = wrong | {"group": 0, "answer": "Bergen", "reward": 0, "advantage": -2.47, "turn_advantages": [[0, -1]] * 3}
+    names = ["reward", "reward/brevity", "objective/gate", "time_rollout", "time_learn", "time_sync", "time_save"]
+    for run in runs:
+        write_jsonl(run / "metrics.jsonl", [{"step": step} | dict.fromkeys(names, step / 4) for step in (1, 2, 3)])
+        write_jsonl(run / "rollout/step_1.jsonl", [*[alike] * 3, odd, *[alike] * 4])
+        (run / "config.yaml").write_text("protocol: {agent: memsearcher, missing_memory: stop}")
+        shutil.copytree(evaluated, run / "eval/after")
+    rows = read_jsonl(file := next(runs[2].glob("eval/after/*/predictions.jsonl")))
     write_jsonl(file, [row | {"prediction": row["golden_answers"][0]} for row in rows])
-    monkeypatch.setattr("memsearcher.evaluation.report.write.MAX_TRAJECTORIES", 2)
-    cli("report", out, other, "--output", tmp_path / "both.html").ok()
-    with opened((tmp_path / "both.html").as_uri()) as page:
-        expect(page.locator("main[data-ready] table").nth(1)).to_contain_text("50.0 [0.0, 100.0]")
-        expect(page.get_by_text("a random sample: 2 of 4")).to_be_visible()
-        expect(page.locator(".chart .legend").nth(1)).to_have_text("<img src=x>other")
+    (runs[0] / "metrics.jsonl").write_text((runs[0] / "metrics.jsonl").read_text().replace('"step": 2,', '"step": 2'))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("memsearcher.evaluation.report.write.MAX_TRAJECTORIES", 3)
+        report = write_report(runs)
+    with opened(report.as_uri(), 375, browser) as page:
+        page.wait_for_selector("main[data-ready]")
+        yield page
+
+
+def first_row(page, table):
+    rows = page.get_by_role("table", name=table).locator("tr")
+    return dict(
+        zip(rows.first.locator("th").all_inner_texts(), rows.nth(1).locator("td").all_inner_texts(), strict=True)
+    )
+
+
+def found(page, wanted):
+    page.get_by_label("Search").fill(wanted)
+    return page.locator(".trajectory")
+
+
+def test_every_score_and_the_counts_of_causes_are_in_tables(page):
+    scores = first_row(page, "Scores")
+    assert [scores[name].split()[0] for name in ("EM", "CJK F1")] == ["33.3", "33.3"]
+    assert float(scores["Judge*"].split()[0]) > 60
+    expect(page.get_by_text("Model-labelled, by served")).to_be_visible()
+    assert first_row(page, "Wrong answers") == {
+        "Dataset": "<a href=x>",
+        "written, then forgotten": "1",
+        "bad format": "1",
+    }
+    expect(page.locator(".chart .ytick").first).to_contain_text("<a href=x>")
+
+
+def test_the_search_wants_every_word_and_no_accents(page):
+    counts = {
+        "FJORDS": 2,
+        "Kalin 1211": 1,
+        "zurich": 1,
+        "Zu\u0308rich, rainier?": 1,
+        "tromso": 1,
+        "Kalin 1212": 0,
+        "": 3,
+    }
+    assert {wanted: found(page, wanted).count() for wanted in counts} == counts
+
+
+def test_the_faulty_turn_the_golden_answer_and_each_cut_are_marked(page):
+    found(page, "")
+    page.get_by_label("outcome").select_option("forgotten")
+    (summary := page.locator(".trajectory > summary")).click()
+    assert HOSTILE in summary.text_content() and "forgotten, in turn 2 cut" in summary.text_content()
+    expect(faulty := page.locator(".faulty")).to_contain_text("The agent had the golden answer, and dropped it here.")
+    assert [faulty.locator(tag).text_content().strip() for tag in ("del", "ins")] == [f"Oslo {HOSTILE}", "new"]
+    assert faulty.locator("mark:visible").all_text_contents() == ["OSLO", "Oslo"]
+    expect(faulty.locator(".passage .tag")).to_have_text("golden answer")
+    expect(faulty.locator(".cut")).to_contain_text("A passage was cut")
+    _, green, blue = faulty.locator("ins").evaluate("own => getComputedStyle(own).backgroundColor.match(/\\d+/g)")
+    assert int(green) <= int(blue)
+
+    page.get_by_label("outcome").select_option("bad_format")
+    summary.click()
+    expect(faulty.locator(".cut")).to_contain_text("A reply was cut")
+    page.get_by_label("outcome").select_option("")
+
+
+def test_a_chart_saves_as_svg(page):
+    with page.expect_download() as saving:
+        page.get_by_role("button", name="Save as SVG").first.click()
+    drawing = ElementTree.parse(saving.value.path()).getroot()
+    assert saving.value.suggested_filename == "causes-of-failure-in-percent-of-questions.svg"
+    assert drawing.tag.endswith("}svg") and {"written, then forgotten", "<a href=x> "} <= set(drawing.itertext())
+
+
+def test_folders_are_compared_and_a_sample_is_called_one(compared):
+    expect(compared.get_by_role("table", name="Paired differences").locator("tr").last).to_contain_text("66.7 [")
+    expect(compared.get_by_text("a random sample: 3 of 9")).to_be_visible()
+
+
+def test_folders_whose_names_differ_in_the_middle_are_told_apart(compared):
+    labels = ["…lr1e-6…", "…lr3e-6…", "…lr1e-5…"]
+    expect(compared.get_by_label("Causes of failure").locator(".ytick")).to_have_text(labels)
+    charts = compared.locator("section", has_text="Training").locator(".chart")
+    lines = charts.evaluate_all("all => all.map(chart => chart.data.map(own => [own.name, own.line.color]))")
+    assert len(lines) == 7 and all(own == lines[0] for own in lines)
+    assert [name for name, _ in lines[0]] == labels and len({colour for _, colour in lines[0]}) == 3
+    for title in ("Parts of the reward: brevity", "Objective: gate"):
+        expect(compared.get_by_label(title)).to_be_visible()
+
+
+def test_the_best_and_the_worst_rollout_are_side_by_side(compared):
+    best, worst = compared.locator(".rollout:visible").all()
+    expect(best).to_contain_text("advantage +0.35reward 1.00 (brevity 0.25)")
+    expect(worst).to_contain_text("advantage -2.47")
+    expect(worst.locator(".faulty .advantage")).to_contain_text("action 0.00, memory -1.00")
+    left, right = best.bounding_box(), worst.bounding_box()
+    assert left["y"] == right["y"] and left["x"] + left["width"] <= right["x"] <= 375 - right["width"]
+
+
+def test_the_page_names_a_damaged_line_of_metrics(compared):
+    expect(compared.get_by_role("alert")).to_contain_text(f"{RUNS[0]}/metrics.jsonl is damaged at line 2.")
+
+
+@pytest.mark.parametrize("line", [b'{"step": 2, "rew', b"\xff\x00", b"[]", b"{}", b'{"step": 2, "reward": "x"}'])
+def test_a_damaged_line_is_reported_and_the_others_are_read(tmp_path, line):
+    (file := tmp_path / "metrics.jsonl").write_bytes(b'{"step": 1}\n%s\n\n{"step": 3, "loss": null}\n' % line)
+    told = []
+    assert [own["step"] for own in read_steps(file, told.append)] == [1, 3]
+    assert len(told) == 1 and f"{file} is damaged at line 2." in told[0]
+
+
+def test_a_comparison_leaves_the_first_folder_s_own_report(out, evaluated, cli):
+    before = (out / "report.html").read_bytes()
+    assert str(out / "comparison.html") in cli("report", out, evaluated).ok().out
+    assert (out / "report.html").read_bytes() == before and (out / "comparison.html").is_file()
+
+
+def test_an_overflow_that_an_earlier_release_counted_as_out_of_turns_is_counted_as_itself(out, cli):
+    *rows, last = read_jsonl(file := next(out.glob("*/predictions.jsonl")))
+    write_jsonl(file, [*rows, last | {"stop_reason": "overflow"}])
+    summary = json.loads((out / "summary.json").read_text())
+    summary["datasets"]["<a href=x>"] |= {"diagnosis": {"out_of_turns": 1}, "stop_reasons": {"overflow": 1}}
+    (out / "summary.json").write_text(json.dumps(summary))
+    cli("report", out).ok()
+    assert '"out_of_turns":0,"overflow":1' in (out / "report.html").read_text()
 
 
 def test_what_is_no_result_is_refused(out, tmp_path, cli):

@@ -7,10 +7,11 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import pytest
 from support.browser import HOSTILE
-from support.model_server import ModelServer, look_it_up
+from support.model_server import Cut, ModelServer, look_it_up
 
 from memsearcher import AsyncMemSearcher, MemSearcher, UserError
-from memsearcher.agent.events import Event, event_fields
+from memsearcher.agent.events import Event, as_event, event_fields
+from memsearcher.agent.trajectory import Reply
 
 QUESTION = "What is the capital of Norway?"
 
@@ -33,6 +34,40 @@ def test_a_model_that_keeps_no_format_and_a_blank_question_are_explained(cli, re
     assert "try a larger one.\nIt read:\n  [2] Oslo: Oslo is the capital of Norway." in by_rag
     assert "blank" in cli("ask", " ", "--model", "absent").refusal()
     assert "--retriever" in cli("ask", QUESTION, "--model", "absent").refusal()
+
+
+def test_a_question_that_would_be_cut_is_refused_before_any_is_asked(cli, retriever_url, tiny_model):
+    long = f"{QUESTION} Not that of Sweden, but that of Portugal."
+    with ModelServer(path=tiny_model).running() as server:
+        flags = ["--model", server.url, "--retriever", retriever_url, "--set", "max_question_tokens=32"]
+        assert "max_question_tokens is 32" in cli("ask", long, *flags).refusal()
+        with MemSearcher(server.url, retriever_url, set={"max_question_tokens": 32}) as agent:
+            with pytest.raises(UserError, match="Question 2 is too long"):
+                agent.ask([QUESTION, long])
+            assert not server.prompts
+            assert [answer.text for answer in agent.ask([QUESTION, "The capital of Portugal?"])] == ["Oslo", "Lisbon"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "text", "note"),
+    [
+        ("\\boxed{Lima}", "Lima", "No passage mentions this answer."),
+        ("\\boxed{}", None, "The agent gave no answer: it left the place for its answer empty."),
+        (Cut("It is"), None, "The agent gave no answer: its reply reached the length limit and was cut off."),
+    ],
+)
+def test_no_answer_and_no_source_get_a_sentence_and_then_what_was_read(cli, retriever_url, reply, text, note):
+    with ModelServer(lambda _: reply).running() as server:
+        arguments = ["ask", QUESTION, "--model", server.url, "--retriever", retriever_url, "--agent", "rag"]
+        shown, found = cli(*arguments).ok().out, json.loads(cli(*arguments, "--json").ok().out)
+    assert "\nIt read:\n  [2] Oslo" in shown.partition(note)[2] and "Sources" not in shown
+    assert (found["answer"], found["sources"], found["note"]) == (text, [], note)
+
+
+def test_a_thought_keeps_the_tags_that_it_only_speaks_of():
+    thought = "I write <memory> and </memory>, or a <tool_call> now."
+    reply = Reply(f"<think>{thought}</think><memory> a (b) </memory><tool_call>{{}}</tool_call>", ended=True)
+    assert as_event(1, reply).text == thought
 
 
 def test_events_come_as_they_happen_even_inside_a_running_loop(retriever_url):

@@ -4,54 +4,54 @@ import itertools
 import math
 import random
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from memsearcher.agent.events import as_event, event_fields
-from memsearcher.agent.trajectory import Reply, Search, Turn
-from memsearcher.datasets.trajectories import read_turn
-from memsearcher.evaluation.diagnosis import Cause, Row, diagnose, memories
+import yaml
+
+from memsearcher.datasets.benchmarks import BENCHMARKS
+from memsearcher.evaluation.diagnosis import Cause, diagnose
 from memsearcher.evaluation.folder import PREDICTIONS, SUMMARY
-from memsearcher.evaluation.row_log import read_log
+from memsearcher.evaluation.report.trajectories import describe_trajectory
+from memsearcher.evaluation.row_log import Complain, read_log, read_steps
 from memsearcher.utils.files import read_record
-from memsearcher.utils.run_layout import METRICS, VALIDATION, rollout_files
+from memsearcher.utils.run_layout import CONFIG, METRICS, VALIDATION, rollout_files
 
 _GROUPS = 5  # Steps from which a group is shown.
 
 
-def describe_run(run: Path) -> dict[str, Any]:
+def describe_run(run: Path, warn: Complain) -> dict[str, Any]:
     files = list(rollout_files(run).items())
     chosen = dict(files[round(place * (len(files) - 1) / (_GROUPS - 1))] for place in range(_GROUPS) if files)
-    groups = [group | {"step": step} for step, file in chosen.items() if (group := _telling_group(file))]
-    return {"metrics": _columns(run / METRICS), "validation": _columns(run / VALIDATION), "groups": groups}
+    protocol = _protocol(run, warn) if files else {}
+    groups = [own | {"step": step} for step, file in chosen.items() if (own := _telling_group(file, protocol, warn))]
+    return {"metrics": _columns(run / METRICS, warn), "validation": _columns(run / VALIDATION, warn), "groups": groups}
 
 
-def describe_evaluation(out: Path, max_trajectories: int) -> dict[str, Any]:
+def describe_evaluation(out: Path, max_trajectories: int, warn: Complain) -> dict[str, Any]:
     """Only the sampled lines are parsed. Folders with the same questions get the same sample."""
     summary = read_record(out / SUMMARY)
     settings, results, trajectories = summary["settings"], summary["datasets"], []
     protocol, room = settings["protocol"], max_trajectories
     lengths: dict[int, list[int]] = defaultdict(list)
     for place, name in enumerate(sorted(results, key=lambda name: results[name]["n"])):  # Small ones leave their room.
-        result, file = results[name], out / name / PREDICTIONS
-        if "diagnosis" not in result:  # An earlier release wrote this summary.
-            causes = Counter(diagnose(row, protocol) for row in read_log(file))
+        result, file, published = results[name], out / name / PREDICTIONS, name in BENCHMARKS
+        if _lacks_causes(result):
+            causes = Counter(diagnose(row, protocol, published) for row in read_log(file, None, warn))
             result["diagnosis"] = {cause: causes[cause] for cause in Cause}
         lines = result["n"] - result["failed"]
         chosen = set(random.Random(0).sample(range(lines), min(lines, room // (len(results) - place))))
         room -= len(chosen)
-        for row in read_log(file, only=chosen):
-            outcome = diagnose(row, protocol) or ("right" if row["golden_answers"] else "not scored")
-            shown = {key: row[key] for key in ("id", "row", "question", "golden_answers", "prediction")}
-            trajectories.append(
-                shown | {"dataset": name, "outcome": outcome, "events": _events(row["turns"], protocol)}
-            )
+        for row in read_log(file, chosen, warn):
+            whose = {"id": row["id"], "row": row["row"], "dataset": name}
+            trajectories.append(whose | describe_trajectory(row, protocol, published))
             for number, turn in enumerate(row["turns"]):
                 lengths[number] += [own["prompt_tokens"] + own["tokens"] for own in turn["replies"][-1:]]
     return {
         "about": f"{settings['model']}, as the {settings['agent']} agent with the protocol '{protocol['name']}'",
+        "judge": summary.get("judge", {}).get("model"),
         "results": [*results.items(), *[("mean", summary["mean"])] * (len(results) > 1)],
         "answered": summary["mean"]["n"] - summary["mean"]["failed"],
         "context_by_turn": [fmean(own) if any(own) else None for own in lengths.values()],
@@ -59,42 +59,39 @@ def describe_evaluation(out: Path, max_trajectories: int) -> dict[str, Any]:
     }
 
 
-def _columns(path: Path) -> dict[str, list[float | None]]:
-    lines = list(read_log(path))
-    columns = {name: [line.get(name) for line in lines] for name in {name for line in lines for name in line}}
+def _lacks_causes(result: Mapping[str, Any]) -> bool:
+    """Earlier releases stored none, or counted an overflow as out of turns."""
+    causes = result.get("diagnosis")
+    return not causes or (Cause.OVERFLOW not in causes and Cause.OVERFLOW in result["stop_reasons"])
+
+
+def _protocol(run: Path, warn: Complain) -> dict[str, Any]:
+    try:
+        return dict(yaml.safe_load((run / CONFIG).read_bytes())["protocol"])
+    except (OSError, yaml.YAMLError, LookupError, TypeError):
+        warn(f"{run / CONFIG} cannot be read, so the rollouts are shown as the memory agent's.")
+        return {"agent": "memsearcher", "missing_memory": "keep"}
+
+
+def _columns(path: Path, warn: Complain) -> dict[str, list[float | None]]:
+    lines = read_steps(path, warn)
+    names = dict.fromkeys(name for line in lines for name in line)
+    columns = {name: [line.get(name) for line in lines] for name in names}
     return {
         name: [own if own is None or math.isfinite(own) else None for own in column] for name, column in columns.items()
     }
 
 
-def _telling_group(file: Path) -> dict[str, Any]:
-    """The first that is not tied, or else the last."""
+def _telling_group(file: Path, protocol: Mapping[str, Any], warn: Complain) -> dict[str, Any]:
+    """The first that is not tied, or else the last. Its best trajectory comes first, and its worst last."""
     rows: list[dict[str, Any]] = []
-    for _, group in itertools.groupby(read_log(file), key=lambda row: row["group"]):
-        rows = sorted(group, key=lambda row: -row["advantage"])
-        if rows[0]["advantage"]:
+    for _, group in itertools.groupby(read_log(file, None, warn), key=lambda row: row["group"]):
+        rows = sorted(group, key=lambda row: (-row["advantage"], -row["reward"]))
+        if any(row["advantage"] or row.get("turn_advantages") for row in rows):
             break
     trajectories = [
-        {key: row[key] for key in ("advantage", "reward", "stop_reason")}
-        | {"prediction": row["answer"], "events": _events(row["turns"], {"missing_memory": "keep"})}
+        {key: row.get(key) for key in ("advantage", "reward", "reward_parts", "turn_advantages")}
+        | describe_trajectory(row | {"prediction": row["answer"] or ""}, protocol)
         for row in rows
     ]
-    return (
-        {key: rows[0][key] for key in ("question", "golden_answers")} | {"trajectories": trajectories} if rows else {}
-    )
-
-
-def _events(turns: Sequence[Row], protocol: Mapping[str, Any]) -> list[dict[str, Any]]:
-    shown = []
-    for number, (turn, (before, after)) in enumerate(
-        zip(turns, itertools.pairwise(["", *memories(turns, protocol)]), strict=True), 1
-    ):
-        parts = [*_in_order(read_turn(turn)), *[after] * (turn["memory"] is not None or after != before)]
-        shown += [event_fields(event, before) for own in parts if (event := as_event(number, own))]
-    return shown
-
-
-def _in_order(turn: Turn) -> list[Reply | Search]:
-    """A baseline's own search, which no call asked for, comes before the reply."""
-    first = int(any(search.call or search.error for search in turn.searches))
-    return [*turn.replies[:first], *turn.searches, *turn.replies[first:]]
+    return {"trajectories": trajectories} if rows else {}

@@ -11,6 +11,7 @@ from plotly.offline import get_plotlyjs
 from memsearcher.evaluation import folder as evaluation
 from memsearcher.evaluation.report.contents import describe_evaluation, describe_run
 from memsearcher.evaluation.rescoring import compare
+from memsearcher.evaluation.row_log import Complain
 from memsearcher.utils import run_layout as layout
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.files import write_text
@@ -19,12 +20,12 @@ from memsearcher.utils.text import encodable
 
 log = logging.getLogger(__name__)
 
-REPORT = "report.html"
+REPORT, COMPARISON = "report.html", "comparison.html"
 MAX_TRAJECTORIES = 1000  # In the whole page.
 
 
 def write_report(folders: Sequence[Path], output: Path | None = None) -> Path:
-    """Several folders are compared. The page goes into the first, unless `output` names a file."""
+    """Several folders are compared. The page goes beside the first one's report, unless `output` names a file."""
     if output and output.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"{output} is not the name of a page. Give --output a name that ends in .html.")
     named = _names(folders)
@@ -34,21 +35,31 @@ def write_report(folders: Sequence[Path], output: Path | None = None) -> Path:
     )
     for name, folder in named.items() if not evaluations else ():
         evaluations |= _stages(folder, {"after": name}) if name in runs else {name: folder}
+    warnings: list[str] = []
+
+    def warn(sentence: str) -> None:
+        """On the page too, since that is what people pass on."""
+        if sentence not in warnings:
+            log.warning("%s", sentence)
+            warnings.append(sentence)
+
     try:
         share = MAX_TRAJECTORIES // max(len(evaluations), 1)
         data = {
-            "runs": [describe_run(folder) | {"name": name} for name, folder in runs.items()],
+            "runs": [describe_run(folder, warn) | {"name": name} for name, folder in runs.items()],
             "evaluations": [
-                describe_evaluation(folder, share) | {"name": name} for name, folder in evaluations.items()
+                describe_evaluation(folder, share, warn) | {"name": name} for name, folder in evaluations.items()
             ],
-            "differences": _differences(evaluations),
+            "differences": _differences(evaluations, warn),
+            "warnings": warnings,
         }
-    except (LookupError, TypeError, AttributeError) as error:
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
         raise UserError(
             f"The results in {', '.join(named)} are not as they were saved ({error!r}). Restore them."
         ) from error
-    output = output or folders[0] / REPORT
-    write_text(output, page(encodable(f"MemSearcher: {' and '.join(named)}"), "report", data, get_plotlyjs()))
+    output = output or folders[0] / (COMPARISON if len(named) > 1 else REPORT)
+    title = " and ".join(named) if len(named) < 3 else f"{len(named)} folders compared"
+    write_text(output, page(encodable(f"MemSearcher: {title}"), "report", data, get_plotlyjs()))
     return output
 
 
@@ -74,7 +85,7 @@ def _stages(run: Path, names: dict[str, str]) -> dict[str, Path]:
     return {name: folder for name, folder in folders.items() if (folder / evaluation.SUMMARY).is_file()}
 
 
-def _differences(evaluations: dict[str, Path]) -> list[dict[str, Any]]:
+def _differences(evaluations: dict[str, Path], warn: Complain) -> list[dict[str, Any]]:
     """Of each evaluation from the first."""
     found = []
     for name, folder in list(evaluations.items())[1:]:
@@ -82,5 +93,5 @@ def _differences(evaluations: dict[str, Path]) -> list[dict[str, Any]]:
             results = list(compare(next(iter(evaluations.values())), folder).items())
             found.append({"name": name, "results": results if len(results) > 2 else results[:1]})
         except UserError as error:
-            log.warning("%s", error)
+            warn(str(error))
     return found

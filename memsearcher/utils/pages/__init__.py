@@ -7,6 +7,7 @@ import json
 from importlib.resources import files
 from typing import Any
 
+_SCRIPTS = {"ask": ("turns.js", "ask.js"), "report": ("turns.js", "charts.js", "trajectories.js", "report.js")}
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -24,18 +25,17 @@ _PAGE = """<!doctype html>
 
 
 def page(title: str, name: str, data: Any, library: str = "") -> str:
-    """`name` is that of the page's script in this folder. No other script can run, and nothing loads from elsewhere."""
-    style, shared, own = (
-        files(__name__).joinpath(file).read_text("utf-8") for file in ("style.css", "turns.js", f"{name}.js")
-    )
-    hashes = " ".join(f"'sha256-{_sha256(script)}'" for script in (library, shared + own))
+    """No other script than the page's own can run, and nothing loads from elsewhere."""
+    style, *scripts = (files(__name__).joinpath(file).read_text("utf-8") for file in ("style.css", *_SCRIPTS[name]))
+    script = "".join(scripts)
+    hashes = " ".join(f"'sha256-{_sha256(own)}'" for own in (library, script))
     return _PAGE.format(
         policy=f"default-src 'none'; script-src {hashes}; style-src 'unsafe-inline'; img-src data:; connect-src 'self'",
         title=html.escape(title),
         style=style,
         data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
         library=library,
-        script=shared + own,
+        script=script,
     )
 
 

@@ -1,10 +1,27 @@
 // The page of `memsearcher serve`: a streaming client of its own chat route.
+const TOO_LONG = "This question is too long for the agent. Shorten it.";
+const BY_STATUS = {
+  400: TOO_LONG,
+  401: "That key is not right. Ask whoever runs this server for its API key.",
+  413: TOO_LONG,
+  429: "The server is busy with other questions. Try again in a moment.",
+  502: "The agent's model, search or tool is not working just now. Try again, or tell whoever runs this server.",
+};
+const WITHOUT_MEMORY = {
+  react: "Each turn sees every earlier thought and passage instead.",
+  rag: "It answers from one search.",
+  direct: "It answers without searching.",
+  "iter-retgen": "Each turn sees only the passages of its own search.",
+};
+
 const question = make("input", { required: true, autofocus: true, placeholder: "Ask a question", ariaLabel: "Question" });
 const key = make("input", { type: "password", placeholder: "API key", ariaLabel: "API key", hidden: !data.needs_key });
-const button = make("button", "Ask");
-const [result, memory, events] = [make("div", { role: "status" }), make("div.panel"), make("div")];
-const form = make("form.controls", question, key, button);
-main.append(form, result, make("h2", "Memory"), make("p.note", "All that the next turn knows."), memory, make("h2", "Turns"), events);
+const form = make("form.controls", question, key, make("button", "Ask"));
+const [result, work] = [make("div.result", { role: "status" }), make("div")];
+main.append(form, result, work);
+
+class Failure extends Error {}
+const refusal = (status, told) => new Failure(BY_STATUS[status] ?? "The server could not answer. Try again.", { cause: told });
 
 async function* chunks(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -16,42 +33,67 @@ async function* chunks(response) {
       yield JSON.parse(message.slice("data: ".length));
     }
   }
-  throw new Error("The connection ended early.");
+  throw new Error("The stream ended early.");
 }
 
-async function ask(signal) {
-  const headers = { "Content-Type": "application/json", Authorization: `Bearer ${key.value.trim()}` };
-  const body = JSON.stringify({ stream: true, messages: [{ role: "user", content: question.value }] });
+async function post(content, signal, retries) {
+  const secret = key.value.trim();
+  if (!content) throw new Failure("Write a question first.");
+  if (!key.hidden && !secret) throw new Failure("This server needs an API key. Type it in, and ask again.");
+  if (/[^ -~]/.test(secret)) throw refusal(401);
+  const headers = { "Content-Type": "application/json", Authorization: `Bearer ${secret}` };
+  const body = JSON.stringify({ stream: true, messages: [{ role: "user", content }] });
   const response = await fetch("v1/chat/completions", { method: "POST", headers, body, signal });
-  if (!response.ok) throw new Error((await response.json().catch(() => ({}))).error?.message ?? response.statusText);
-  for await (const { error, choices, memsearcher: details } of chunks(response)) {
-    if (error) throw new Error(error.message);
-    for (const event of details?.events ?? []) {
+  if (response.ok) return response;
+  if (response.status === 429 && retries) return new Promise((go) => setTimeout(go, 300)).then(() => post(content, signal, retries - 1));
+  key.hidden &&= response.status !== 401;
+  const told = [400, 502].includes(response.status) && (await response.json().catch(() => ({}))).error?.message;
+  throw refusal(response.status, told);
+}
+
+function memoryPanel(agent, panel) {
+  if (Object.hasOwn(WITHOUT_MEMORY, agent)) return make("p.note", `The ${agent} agent keeps no memory. ${WITHOUT_MEMORY[agent]}`);
+  return [make("p.note", agent === "memsearcher" ? "All that the next turn knows, besides the question." : "What the agent last wrote down."), panel];
+}
+
+function ending(answer, { sources, note }, read) {
+  const [label, passages] = sources.length ? ["Sources", sources] : ["It read", [...read.values()]];
+  const shown = passages.map((passage) => showPassage(passage, { open: sources.length > 0 }));
+  return [answer && make("h2", answer), note && make(answer ? "p.warning" : "p.bad", note), shown.length > 0 && [make("h3", label), shown]];
+}
+
+async function ask(content, signal, retries) {
+  const [panel, events, read] = [make("div.panel", showDiff([])), make("div"), new Map()];
+  for await (const { error, choices, memsearcher: details = {} } of chunks(await post(content, signal, retries))) {
+    signal.throwIfAborted();
+    if (error) throw refusal(502, error.message);
+    if (details.agent) work.append(make("div", make("h2", "Memory"), memoryPanel(details.agent, panel), make("h2", "Turns"), events));
+    for (const event of details.events ?? []) {
       events.append(showEvent(event));
-      if (event.diff) memory.replaceChildren(...showDiff(event.diff));
+      for (const passage of event.passages) read.set(passage.id, passage);
+      if (event.diff) panel.replaceChildren(make("div", showDiff(event.diff.filter(([change]) => change !== "dropped"))));
     }
-    if (details?.stop_reason === "answered") {
-      const sources = details.sources.length ? make("div.event", make("span.label", "sources"), make("div", details.sources.map(showPassage))) : "";
-      result.replaceChildren(make("h2", choices[0].delta.content), sources);
-    } else if (details?.stop_reason) {
-      result.replaceChildren(make("p.bad", `The agent gave no answer (${words(details.stop_reason)}).`));
-    }
+    if (details.stop_reason) return ending(choices[0].delta.content, details, read);
   }
 }
 
+function explain(error) {
+  if (!(error instanceof Failure)) return make("p.bad", "The server cannot be reached. Check that it is still running, and ask again.");
+  return [make("p.bad", error.message), error.cause && make("details.note", make("summary", "What the server said"), error.cause)];
+}
+
 let running = null;
-button.onclick = (click) => {
-  if (!running) return;
-  click.preventDefault();
-  running.abort();
-};
 form.onsubmit = async (submit) => {
   submit.preventDefault();
-  running = new AbortController();
-  button.textContent = "Stop";
-  result.replaceChildren(make("p.note", "Working…"));
-  for (const part of [memory, events]) part.replaceChildren();
-  await ask(running.signal).catch((error) => result.replaceChildren(make("p.bad", running.signal.aborted ? "Stopped." : error.message)));
+  const content = question.value.trim();
+  if (running?.content === content) return; // A double click.
+  const retries = running ? 3 : 0; // The server needs a moment to free the place of the question that this one replaces.
+  running?.abort();
+  const own = (running = Object.assign(new AbortController(), { content }));
+  result.replaceChildren(make("p.note", "Working… ", make("button.quiet", { onclick: () => own.abort() }, "Stop")));
+  work.replaceChildren();
+  const shown = await ask(content, own.signal, retries).catch((error) => (own.signal.aborted ? make("p.note", "Stopped.") : explain(error)));
+  if (running !== own) return;
   running = null;
-  button.textContent = "Ask";
+  result.replaceChildren(make("div", shown));
 };

@@ -13,17 +13,23 @@ function make(selector, ...children) {
 
 const words = (name) => name.replaceAll("_", " ");
 
-function showDiff(runs) {
+// `mark` takes a text, and gives it with anything that is to stand out.
+function showDiff(runs, mark = String) {
   const tags = { kept: "span", added: "ins", dropped: "del" };
-  return runs.length ? runs.map(([change, text]) => make(tags[change], text)) : [make("span.note", "empty")];
+  const isEmpty = runs.every(([change]) => change === "dropped");
+  return [...runs.map(([change, text]) => make(tags[change], mark(text))), isEmpty && make("span.note", runs.length ? " (now empty)" : "(empty)")];
 }
 
-function showPassage({ title, text }) {
-  const heading = title ? [make("b", title), " "] : [];
-  return make("details", make("summary", heading, text.slice(0, 120).replace(/\s+/g, " ")), text);
+function showPassage({ title, text, holds = [] }, { mark = String, open = false } = {}) {
+  const marked = holds.length ? mark : String;
+  const heading = [holds.map((label) => [make("span.tag", label), " "]), title && [make("b", marked(title)), " "]];
+  const start = make("span.start", text.slice(0, 160).replace(/\s+/g, " "));
+  return make("details.passage", { open }, make("summary", heading, start), marked(text));
 }
 
-function showEvent({ turn, kind, text, passages, diff }) {
-  const body = make("div", diff ? showDiff(diff) : text, passages.map(showPassage));
+function showEvent({ turn, kind, text, passages, call, diff }, { mark, isOpen = () => false } = {}) {
+  const found = passages.map((passage) => showPassage(passage, { mark, open: isOpen(passage) }));
+  const nothing = kind === "search" && !found.length && make("div.note", "Nothing was found.");
+  const body = make("div", call && make("code", call), diff ? showDiff(diff, mark) : text, found, nothing);
   return make(`div.event.${kind}`, make("span.label", `${turn} ${words(kind)}`), body);
 }

@@ -1,0 +1,48 @@
+"""What the page is told of one trajectory: its turns, with what went wrong in them marked."""
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from memsearcher.agent.events import as_event, event_fields
+from memsearcher.agent.trajectory import Reply, Search, Turn
+from memsearcher.datasets.trajectories import read_turn
+from memsearcher.evaluation.diagnosis import Row, find_fault, is_yes_or_no, memories
+from memsearcher.evaluation.metrics import mentions
+
+
+def describe_trajectory(row: Row, protocol: Mapping[str, Any], published: bool = False) -> dict[str, Any]:
+    fault = find_fault(row, protocol, published)
+    answers = [answer for answer in row["golden_answers"] if not is_yes_or_no(answer)]
+    sought = {"golden answer": answers, "lost name": [fault.lead] if fault and fault.lead else []}
+    changes = itertools.pairwise(["", *memories(row["turns"], protocol)])
+    turns = [
+        {"events": _events(number, turn, *change, sought), "cuts": _cuts(turn)}
+        for number, (turn, change) in enumerate(zip(map(read_turn, row["turns"]), changes, strict=True), 1)
+    ]
+    return {key: row[key] for key in ("question", "golden_answers", "prediction", "stop_reason")} | {
+        "outcome": fault.cause if fault else "right" if row["golden_answers"] else "not scored",
+        "fault": fault and vars(fault),
+        "marked": [name for names in sought.values() for name in names],
+        "turns": turns,
+    }
+
+
+def _events(number: int, turn: Turn, before: str, after: str, sought: Mapping[str, Sequence[str]]) -> list[Any]:
+    parts = [*_in_order(turn), *[after] * (turn.memory is not None or after != before)]
+    shown = [event_fields(event, before) for part in parts if (event := as_event(number, part))]
+    for passage in (own for event in shown for own in event["passages"]):
+        contents = f"{passage['title']}\n{passage['text']}"
+        passage["holds"] = [label for label, names in sought.items() if mentions(contents, *names)]
+    return shown
+
+
+def _in_order(turn: Turn) -> list[Reply | Search]:
+    """A baseline's own search, which no call asked for, comes before the reply."""
+    first = int(any(search.call or search.error for search in turn.searches))
+    return [*turn.replies[:first], *turn.searches, *turn.replies[first:]]
+
+
+def _cuts(turn: Turn) -> dict[str, int]:
+    return Counter([*turn.cuts, *("reply" for reply in turn.replies if not reply.ended and not reply.other_stop)])

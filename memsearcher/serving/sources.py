@@ -1,0 +1,106 @@
+"""The passages that an answer rests on, found by following it back from search to search."""
+
+import itertools
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from memsearcher.agent.events import Event
+from memsearcher.agent.trajectory import Passage
+from memsearcher.evaluation.diagnosis import is_yes_or_no
+from memsearcher.evaluation.metrics import mentions
+
+_MIN_QUERY_WORD = 4  # Letters. A shorter word that is no name is mostly grammar.
+
+
+@dataclass(frozen=True)
+class _Hop:
+    query: str
+    passages: tuple[Passage, ...]
+    known: str  # The question, and all that the agent wrote down or searched for until then.
+    noted: str  # The memory that followed.
+
+    def best(self, passages: Sequence[Passage], wanted: set[str]) -> Passage:
+        """With the most of these words. Among equals, the one most like the query and the memory."""
+        query, noted = _phrases(self.query), _phrases(self.noted)
+
+        def likeness(passage: Passage) -> tuple[int, int]:
+            own = _phrases(passage.contents)
+            return len(own & wanted), len(own & query) + len(own & noted) + mentions(self.query, passage.title)
+
+        return max(passages, key=likeness)
+
+
+def find_sources(question: str, answer: str, events: Sequence[Event]) -> tuple[Passage, ...]:
+    """In the order of the searches. None at all unless a passage mentions the answer."""
+    hops = list(_hops(question, events))
+    holding = [hop for hop in hops if any(mentions(own.contents, answer) for own in hop.passages)]
+    if not holding or is_yes_or_no(answer):
+        return ()
+    answering = ([hop for hop in holding if not mentions(hop.known, answer)] or holding)[-1]
+
+    # What the agent still held at the end: its last memory, or if it keeps none, its last thought.
+    last = {event.kind: event.text for event in events}
+    held, asked = set(_words(last.get("memory", last.get("thought", "")))) - set(_words(answer)), set[str]()
+    names = _names([passage for hop in hops for passage in hop.passages])
+    sources: list[Passage] = []
+    for hop in reversed(hops):
+        known = set(_words(hop.known))
+        wanted = ((held | asked) & names) - known
+        found = []
+        if hop is answering:
+            found.append(hop.best([own for own in hop.passages if mentions(own.contents, answer)], wanted))
+        while giving := _with_any(hop.passages, wanted := wanted.difference(*(_words(p.contents) for p in found))):
+            found.append(hop.best(giving, wanted))
+        leads = {word for word in asked - known if len(word) >= _MIN_QUERY_WORD}
+        if not found and (giving := _with_any(hop.passages, leads)):
+            found.append(hop.best(giving, leads))
+        found = [*_leading_to(found, hop), *found]
+        used = {word for passage in found for word in _words(passage.contents)} - known
+        held, asked = held - used, (asked - used) | set(_words(hop.query) if found else ())
+        sources = [*found, *sources]
+    return tuple(dict.fromkeys(sources))
+
+
+def _hops(question: str, events: Sequence[Event]) -> Iterator[_Hop]:
+    known = question
+    for event in events:
+        known += f"\n{event.text} {event.call}" if event.kind != "thought" else ""
+        if event.passages:
+            noted = "".join(own.text for own in events if own.kind == "memory" and own.turn == event.turn)
+            yield _Hop(f"{event.text} {event.call}", event.passages, known, noted)
+
+
+def _leading_to(found: Sequence[Passage], hop: _Hop) -> list[Passage]:
+    """One search may bring two hops: an article on something known, which names a source's unknown subject."""
+    subjects = [own.title for own in found if not mentions(hop.known, own.title)]
+    links = [own for own in hop.passages if mentions(hop.known, own.title) and mentions(own.text, *subjects)]
+    return [hop.best(links, set())] if links and set(links).isdisjoint(found) else []
+
+
+def _with_any(passages: Sequence[Passage], words: set[str]) -> list[Passage]:
+    return [passage for passage in passages if not words.isdisjoint(_words(passage.contents))]
+
+
+def _names(passages: Sequence[Passage]) -> set[str]:
+    """Numbers, and words that the passages never put in lower case. A sentence's first word shows nothing."""
+    sentences = [_spelled(own) for passage in passages for own in re.split(r"[.!?]\s|\n", passage.text)]
+    spelled = {word for words in sentences for word in words[1:]}.union(*(_spelled(own.title) for own in passages))
+    return {word.casefold() for word in spelled} - {word.casefold() for word in spelled if word.islower()}
+
+
+def _phrases(text: str) -> set[str]:
+    """Words and pairs of words, so that their order counts too."""
+    words = _words(text)
+    return {*words, *map(" ".join, itertools.pairwise(words))}
+
+
+def _words(text: str) -> list[str]:
+    return _spelled(text.casefold())
+
+
+def _spelled(text: str) -> list[str]:
+    """Each Chinese, Japanese or Korean character is a word."""
+    signs = unicodedata.normalize("NFKC", text)
+    return re.findall(r"\w+", "".join(f" {own} " if unicodedata.east_asian_width(own) == "W" else own for own in signs))

@@ -1,0 +1,132 @@
+// The report's trajectories: one turn by turn, a group of rollouts, and the list to search.
+const CAUSES = {
+  never_retrieved: { name: "never retrieved", colour: "#8a94a3", told: () => "The passages that the answer needs had still not been found." },
+  not_written: { name: "retrieved, not written", colour: "#e07b00", told: (lost) => `A passage here has ${lost}, and it was not written down.` },
+  forgotten: { name: "written, then forgotten", colour: "#a8261d", told: (lost) => `The agent had ${lost}, and dropped it here.` },
+  answered_wrongly: { name: "had it, answered wrongly", colour: "#1f62c4", told: (lost) => `The agent had ${lost} before it, and gave another.` },
+  bad_format: { name: "bad format", colour: "#7a4fb5", told: (_, stop) => BAD_FORMATS[stop] },
+  out_of_turns: { name: "out of turns", colour: "#0f8b9b", told: () => "This was the last turn allowed, and the agent was still searching." },
+  overflow: { name: "context overflow", colour: "#d356a6", told: () => "The context grew too long for a reply." },
+  yes_no: { name: "yes or no", colour: "#c9ced6", told: () => "The answer is wrong. A yes or no cannot be followed through the passages." },
+};
+const BAD_FORMATS = {
+  answered: "The box for the answer is empty.",
+  no_answer: "The reply holds neither a call nor a boxed answer.",
+  no_memory: "No memory was written after the search.",
+  reply_cut: "The reply was cut off before it was complete.",
+};
+const PAGE_SIZE = 20;
+const UNACCENTED = { ł: "l", ø: "o", đ: "d", ı: "i", ß: "ss", æ: "ae", œ: "oe", ς: "σ" }; // Unicode does not take these apart.
+
+const count = (value, digits = 0) => value?.toLocaleString("en", { maximumFractionDigits: digits, roundingMode: "halfEven" }) ?? "–";
+const signed = (value) => `${value > 0 ? "+" : ""}${value.toFixed(2)}`;
+const outcomeName = (key) => CAUSES[key]?.name ?? key;
+const folded = (text) => text.normalize("NFKD").toLowerCase().replace(/[\u0300-\u036f]/g, "").replace(/[łøđıßæœς]/g, (sign) => UNACCENTED[sign]);
+
+function menu(label, entries, onchange) {
+  return make("select", { ariaLabel: label, onchange }, entries.map(([value, text]) => make("option", { value }, text)));
+}
+
+// Marks these names as the diagnosis matches them: whole words, without case, punctuation or a leading article.
+function marker(names) {
+  const letter = "[[\\p{L}\\p{N}]--[\\p{sc=Han}\\p{sc=Hiragana}\\p{sc=Katakana}\\p{sc=Hangul}]]";
+  const edge = `(?:(?<!${letter})|(?!${letter}))`;
+  const spellings = names.map((name) => name.replace(/^\W*(a|an|the)(\s|$)/i, "").match(/[\p{L}\p{N}\p{M}]+/gu)).filter(Boolean);
+  const either = spellings.map((parts) => parts.map((part) => [...part].join("[.,]?")).join("[^\\p{L}\\p{N}]*")).sort((a, b) => b.length - a.length);
+  const pattern = new RegExp(`${edge}(${either.join("|")})${edge}`, "iv");
+  return either.length ? (text) => text.split(pattern).map((part, place) => (place % 2 ? make("mark", part) : part)) : String;
+}
+
+function verdict({ outcome, fault, turns }) {
+  const tone = outcome === "right" ? ".good" : fault ? ".bad" : "";
+  const isCut = turns.some(({ cuts }) => Object.keys(cuts).length);
+  return [make(`b${tone}`, outcomeName(outcome), fault && `, in turn ${fault.turn}`), isCut && [" ", make("span.tag.cut", "cut")]];
+}
+
+function showTurns({ turns, fault, marked, stop_reason, turn_advantages }) {
+  const mark = marker(marked);
+  return turns.map(({ events, cuts }, place) => {
+    const isFaulty = fault?.turn === place + 1;
+    const line = (kind, ...parts) => make(`div.event.${kind}`, make("span.label", `${place + 1} ${kind}`), make("div", parts));
+    const cut = Object.entries(cuts).map(([kind, times]) => (times > 1 ? `${times} ${kind.replace(/y$/, "ie")}s were` : `${kind === "question" ? "The" : "A"} ${kind} was`));
+    const lost = fault?.lead ? `“${fault.lead}”, which leads to the answer` : "the golden answer";
+    const [action, memory] = turn_advantages?.[place] ?? [];
+    return make(
+      isFaulty ? "div.turn.faulty" : "div.turn",
+      isFaulty && make("p.bad", make("b", "It went wrong here. "), CAUSES[fault.cause].told(lost, stop_reason)),
+      events.map((event) => showEvent(event, { mark, isOpen: ({ holds }) => isFaulty && holds.length > 0 })),
+      cut.map((what) => line("cut", `${what} cut at the token limit.`)),
+      action != null && line("advantage", `action ${signed(action)}`, events.some(({ diff }) => diff) && `, memory ${signed(memory)}`),
+    );
+  });
+}
+
+function showRollout(own, role) {
+  const { advantage, reward, reward_parts, prediction } = own;
+  const parts = Object.entries(reward_parts ?? {}).map(([name, value]) => `${name} ${count(value, 2)}`).join(", ");
+  const heading = make(`b${advantage > 0 ? ".good" : advantage < 0 ? ".bad" : ""}`, `advantage ${signed(advantage)}`);
+  const facts = make("p.note", `reward ${reward.toFixed(2)}${parts && ` (${parts})`} · answered ${prediction || "nothing"} · `, verdict(own));
+  return make("div.rollout", role && make("h3", role), heading, facts, showTurns(own));
+}
+
+function oneGroup(runs) {
+  const groups = runs.flatMap((run) => run.groups.map((group) => ({ ...group, run: runs.length > 1 ? `${run.name}: ` : "" })));
+  const shown = make("div");
+  const choice = menu("Step", groups.map((group, index) => [index, `${group.run}step ${group.step}`]), show);
+  function show() {
+    const [best, ...between] = groups[choice.value].trajectories;
+    const worst = between.pop();
+    const isTied = best.advantage === worst?.advantage && best.reward === worst.reward;
+    const rest = make("summary", `The other ${between.length}, with advantages ${between.map(({ advantage }) => signed(advantage)).join(", ")}`);
+    const parts = [
+      make("p", best.question, make("span.note", ` Golden: ${best.golden_answers.join(" | ")}`)),
+      make("div.group", showRollout(best, isTied ? "Tied" : "Best"), worst && showRollout(worst, isTied ? "Tied" : "Worst")),
+      between.length > 0 && make("details.others", rest, make("div.group", between.map((own) => showRollout(own)))),
+    ];
+    shown.replaceChildren(make("div", parts));
+  }
+  show();
+  return [make("p.note", "A tied group is shown only if the step had no other."), make("div.controls", choice), shown];
+}
+
+function browser(evaluations) {
+  const all = evaluations.flatMap(({ name, trajectories }) => trajectories.map((own) => ({ ...own, evaluation: name })));
+  all.sort((a, b) => a.dataset.localeCompare(b.dataset) || a.row - b.row);
+  const textOf = ({ id, question, prediction, golden_answers, turns }) => {
+    const events = turns.flatMap(({ events }) => events);
+    const found = events.flatMap(({ text, call, passages }) => [text, call, ...passages.flatMap(({ title, text }) => [title, text])]);
+    return folded([id, question, prediction, ...golden_answers, ...found].join("\n"));
+  };
+  const filters = ["outcome", "evaluation", "dataset"].map((key) => {
+    const values = [...new Set(all.map((own) => own[key]))];
+    const entries = values.map((value) => [value, key === "outcome" ? outcomeName(value) : value]);
+    return [key, Object.assign(menu(key, [["", `every ${key}`], ...entries], () => show()), { hidden: values.length < 2 })];
+  });
+  const search = make("input", { type: "search", placeholder: "Search questions, passages and memories", ariaLabel: "Search", oninput: () => show() });
+  const [status, list] = [make("p.note", { role: "status" }), make("div")];
+  const more = make("button", { onclick: () => show(list.children.length) }, "Show more");
+
+  function entry(own) {
+    const facts = ` · answered ${own.prediction || "nothing"} · golden: ${own.golden_answers.slice(0, 3).join(" | ") || "none"} · ${own.evaluation}, ${own.dataset}`;
+    const details = make("details.trajectory", make("summary", own.question, make("span.note", verdict(own), facts)));
+    details.addEventListener("toggle", () => details.append(...showTurns(own)), { once: true });
+    return details;
+  }
+  function show(from = 0) {
+    const wanted = folded(search.value).split(/\s+/).map((word) => word.replace(/^["'(]+|["'),.;:?!]+$/g, "")).filter(Boolean);
+    const has = (text) => wanted.every((word) => text.includes(word));
+    const chosen = all.filter((own) => filters.every(([key, { value }]) => !value || own[key] === value));
+    const matching = wanted.length ? chosen.filter((own) => has((own.searched ??= textOf(own)))) : chosen;
+    const { true: asking = [], false: others = [] } = Object.groupBy(matching, (own) => has(folded(own.question)));
+    const found = [...asking, ...others];
+    if (!from) list.replaceChildren();
+    list.append(...found.slice(from, from + PAGE_SIZE).map(entry));
+    status.textContent = `${count(found.length)} of ${count(all.length)} trajectories match.`;
+    more.hidden = list.children.length >= found.length;
+  }
+  show();
+  const total = evaluations.reduce((sum, own) => sum + own.answered, 0);
+  const sampled = `These trajectories and the context lengths are a random sample: ${count(all.length)} of ${count(total)}. Scores and causes count them all.`;
+  const key = make("p.note", "In a memory, ", make("ins", "new words"), " and ", make("del", "dropped words"), " stand out. So does a ", make("mark", "golden answer"), ".");
+  return [total > all.length && make("p.note", sampled), key, make("div.controls", search, filters.map(([, select]) => select)), status, list, make("p", more)];
+}
