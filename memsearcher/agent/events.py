@@ -8,6 +8,7 @@ from typing import Any, Literal
 from memsearcher.agent.parsing import blocks
 from memsearcher.agent.trajectory import Passage, Reply, Search
 
+_BLOCK = re.compile(r"<(tool_call|memory)>((?:(?!<\1>).)*?)</\1>", re.DOTALL)
 _MIN_KEPT = 3  # Fewer words in a row mostly match by chance, and would cut a rewritten sentence into shreds.
 
 
@@ -53,10 +54,9 @@ def passage_fields(passage: Passage) -> dict[str, str]:
 
 def _prose(reply: str) -> str:
     """Without the calls and the memory, which are events of their own. Tags that a thought only speaks of stay."""
-    for tag in ("tool_call", "memory"):
-        for contents in set(blocks(reply, tag)):
-            reply = re.sub(rf"<{tag}>\s*+{re.escape(contents)}\s*</{tag}>", " ", reply)
-    return re.sub("</?think>", " ", reply).strip()
+    meant = {(tag, contents) for tag in ("tool_call", "memory") for contents in blocks(reply, tag)}
+    rest = _BLOCK.sub(lambda block: " " if (block[1], block[2].strip()) in meant else block[0], reply)
+    return re.sub("</?think>", " ", rest).strip()
 
 
 def _diff(before: str, after: str) -> list[tuple[str, str]]:

@@ -110,3 +110,11 @@ def test_causes_reach_the_summary_and_the_table(evaluate, tmp_path):
     assert {name: count for name, count in diagnosis.items() if count} == {"not_written": 1, "never_retrieved": 1}
     assert "never retrieved  not written" in table and table.split()[-9:] == ["quiz", *"11000000"]
     assert flat["quiz.diagnosis.not_written"] == 1
+
+
+def test_an_evaluation_ends_with_a_report_and_its_file_s_name_stays_text(evaluate, tmp_path):
+    data = write_jsonl(tmp_path / "\x1b[2J.jsonl", [{"question": "Which capital is in Norway?", "answer": "Bergen"}])
+    with ModelServer().running() as server:
+        result = evaluate(server.url, "--data", data).ok()
+    assert "\x1b" not in result.out + result.err
+    assert '"outcome":"never_retrieved"' in (tmp_path / "out/report.html").read_text()

@@ -60,7 +60,7 @@ def browser(evaluated):
 @pytest.fixture(scope="module")
 def page(evaluated, browser):
     with opened((evaluated / "report.html").as_uri(), 1200, browser) as page:
-        page.wait_for_selector("main[data-ready]")
+        expect(page.locator("main[data-ready]")).to_be_visible()
         yield page
 
 
@@ -79,12 +79,15 @@ def compared(evaluated, browser, tmp_path_factory):
         shutil.copytree(evaluated, run / "eval/after")
     rows = read_jsonl(file := next(runs[2].glob("eval/after/*/predictions.jsonl")))
     write_jsonl(file, [row | {"prediction": row["golden_answers"][0]} for row in rows])
+    summary = json.loads((file := runs[0] / "eval/after/summary.json").read_text())
+    summary["datasets"]["<a href=x>"] |= {"bad_calls": 0.5, "cuts": 1.25}
+    file.write_text(json.dumps(summary))
     (runs[0] / "metrics.jsonl").write_text((runs[0] / "metrics.jsonl").read_text().replace('"step": 2,', '"step": 2'))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("memsearcher.evaluation.report.write.MAX_TRAJECTORIES", 3)
         report = write_report(runs)
     with opened(report.as_uri(), 375, browser) as page:
-        page.wait_for_selector("main[data-ready]")
+        expect(page.locator("main[data-ready]")).to_be_visible()
         yield page
 
 
@@ -156,6 +159,9 @@ def test_a_chart_saves_as_svg(page):
 def test_folders_are_compared_and_a_sample_is_called_one(compared):
     expect(compared.get_by_role("table", name="Paired differences").locator("tr").last).to_contain_text("66.7 [")
     expect(compared.get_by_text("a random sample: 3 of 9")).to_be_visible()
+    costs = compared.get_by_role("table", name="Costs").locator("tr")
+    expect(costs.first).to_contain_text("Bad callsCuts")
+    expect(costs.nth(2)).to_contain_text("0.51.25")
 
 
 def test_folders_whose_names_differ_in_the_middle_are_told_apart(compared):

@@ -7,29 +7,27 @@ const colour = (place) => COLOURS[place] ?? `hsl(${Math.round((place * 137.5) % 
 const plain = (text) => text.replace(/[&<>%]/g, (sign) => `&#${sign.charCodeAt(0)};`); // Plotly reads tags in labels.
 const wrapped = (text) => (text.match(new RegExp(`.{1,${LABEL_LENGTH}}(?:$|(?<=[ _/-]))|.{${LABEL_LENGTH}}`, "gsu")) ?? []).map(plain).join("<br>");
 
-// Long names lose the start and the end that they all share, but not the word in which they differ.
+// Long names lose the words that they all share. A number such as 1e-6 is one word.
 function distinguished(names) {
-  if (names.length < 2 || names.every((name) => name.length <= LABEL_LENGTH)) return names;
-  const withoutStart = (lists) => {
-    let shared = 0;
-    while (lists.every((own) => shared < own.length && own[shared] === lists[0][shared])) shared++;
-    const boundary = lists[0].slice(0, shared).findLastIndex((sign) => /[ _/,-]/.test(sign)) + 1;
-    const cut = shared - boundary > 12 ? shared - 4 : boundary;
-    return lists.map((own) => (cut > 2 && lists.every(({ length }) => length > cut) ? ["…", ...own.slice(cut)] : own).toReversed());
-  };
-  return withoutStart(withoutStart(names.map((name) => [...name]))).map((own) => own.join(""));
+  if (names.every((name) => name.length <= LABEL_LENGTH)) return names;
+  const parts = names.map((name) => name.split(/([ _/,]|(?<!\de)-)/));
+  const isShared = (part) => parts.every((own) => own.includes(part));
+  const shortened = (own) => own.map((part, place) => (place % 2 === 0 && isShared(part) ? "…" : part)).join("");
+  const labels = parts.map((own) => shortened(own).replace(/[ _/,-]*…[ _/,…-]*/g, "…"));
+  return new Set([...labels, "…"]).size > names.length ? labels : names;
 }
 
 function chart(title, traces, { xaxis, yaxis, height = 230, ...layout } = {}) {
   if (!traces.length) return null;
   const canvas = make("div.chart", { role: "img", ariaLabel: title });
-  canvas.style.height = `${height + 10 * Math.max(traces.length - 2, 0)}px`; // For the legend.
+  const legendRows = traces.reduce((rows, { name }) => rows + (name.length > 12 ? name.split("<br>").length : 0.5), 0);
+  canvas.style.height = `${height + 19 * Math.max(legendRows - 2, 0)}px`;
   const axis = { automargin: true, fixedrange: true, gridcolor: "#edf0f4", zeroline: false };
   const usual = {
     colorway: traces.map((_, place) => colour(place)),
     font: { family: "system-ui, sans-serif", size: 12 },
     margin: { l: 36, r: 8, t: 6, b: 24 },
-    legend: { orientation: "h", x: 0, xref: "container", y: 1, yanchor: "bottom", traceorder: "normal" },
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal", maxheight: 0.8 },
     xaxis: { ...axis, ...xaxis },
     yaxis: { ...axis, rangemode: "tozero", ...yaxis },
   };

@@ -6,7 +6,7 @@ const COSTS = {
   searches: ["Searches", 1],
   bad_calls: ["Bad calls", 2],
   cuts: ["Cuts", 2],
-  generated_tokens: ["Tokens", 0],
+  generated_tokens: ["Generated tokens", 0],
   peak_context: ["Peak context", 0],
 };
 
@@ -25,19 +25,22 @@ function table(label, columns, evaluations) {
 
 function scores(evaluations, differences) {
   const present = (names) => Object.entries(names).filter(([key]) => evaluations.some(({ results }) => results.some(([, own]) => key in own)));
-  const columns = [
-    ...present(METRICS).map(([key, head]) => [head, (own) => bounded(own[key], own.intervals[key])]),
-    ...present({ ...COUNTS, ...COSTS }).map(([key, [head, digits]]) => [head, (own) => count(own[key], digits)]),
-  ];
+  const counted = (names) => present(names).map(([key, [head, digits]]) => [head, (own) => count(own[key], digits)]);
+  const columns = [...present(METRICS).map(([key, head]) => [head, (own) => bounded(own[key], own.intervals[key])]), ...counted(COUNTS)];
   const difference = (key) => (own) => bounded(own[key], [own[`${key}_low`], own[`${key}_high`]]);
   const paired = [["EM", difference("em_difference")], ["F1", difference("f1_difference")], ["Pairs", (own) => count(own.n)]];
   const compared = `Paired differences: ${differences.length === 1 ? differences[0].name : "each"}, less ${evaluations[0].name}`;
   const judges = [...new Set(evaluations.map(({ judge }) => judge).filter(Boolean))];
   return [
-    table("Scores", columns, evaluations),
-    make("p.note", "In percent, with 95% intervals. The scores leave out questions that failed through a server's fault. Costs are means over questions; tokens are those generated."),
-    judges.length > 0 && make("p.note", `* Model-labelled, by ${judges.join(" and ")}.`),
-    differences.length > 0 && [make("h3", compared), table("Paired differences", paired, differences)],
+    make(
+      "div",
+      make("h3", "In percent, with 95% intervals"),
+      table("Scores", columns, evaluations),
+      make("p.note", "Questions that failed through a server's fault are left out."),
+      judges.length > 0 && make("p.note", `* Model-labelled, by ${judges.join(" and ")}.`),
+    ),
+    differences.length > 0 && make("div", make("h3", compared), table("Paired differences", paired, differences)),
+    make("div", make("h3", "Costs, as means over questions"), table("Costs", counted(COSTS), evaluations)),
   ];
 }
 
@@ -83,7 +86,7 @@ const { runs, evaluations } = data;
 const section = (title, ...parts) => main.append(make("section", make("h2", title), parts));
 main.append(...evaluations.map(({ name, about }) => make("p.note", `${name}: ${about}`)));
 main.append(...data.warnings.map((sentence) => make("p.warning", { role: "alert" }, sentence)));
-if (evaluations.length) section("Scores", scores(evaluations, data.differences), failures(evaluations));
+if (evaluations.length) section("Scores", make("div.tables", scores(evaluations, data.differences)), failures(evaluations));
 if (runs.length) section("Training", curves(runs));
 if (runs.some(({ groups }) => groups.length)) section("One group of rollouts", oneGroup(runs));
 if (evaluations.length) section("Trajectories", browser(evaluations));

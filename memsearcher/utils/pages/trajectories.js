@@ -70,7 +70,8 @@ function showRollout(own, role) {
 }
 
 function oneGroup(runs) {
-  const groups = runs.flatMap((run) => run.groups.map((group) => ({ ...group, run: runs.length > 1 ? `${run.name}: ` : "" })));
+  const labels = distinguished(runs.map(({ name }) => name));
+  const groups = runs.flatMap((run, place) => run.groups.map((group) => ({ ...group, run: runs.length > 1 ? `${labels[place]}: ` : "" })));
   const shown = make("div");
   const choice = menu("Step", groups.map((group, index) => [index, `${group.run}step ${group.step}`]), show);
   function show() {
@@ -102,7 +103,7 @@ function browser(evaluations) {
     const entries = values.map((value) => [value, key === "outcome" ? outcomeName(value) : value]);
     return [key, Object.assign(menu(key, [["", `every ${key}`], ...entries], () => show()), { hidden: values.length < 2 })];
   });
-  const search = make("input", { type: "search", placeholder: "Search questions, passages and memories", ariaLabel: "Search", oninput: () => show() });
+  const search = make("input", { type: "search", placeholder: "Search questions, passages, memories", ariaLabel: "Search", oninput: () => show() });
   const [status, list] = [make("p.note", { role: "status" }), make("div")];
   const more = make("button", { onclick: () => show(list.children.length) }, "Show more");
 
