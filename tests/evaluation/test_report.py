@@ -137,7 +137,7 @@ def test_the_faulty_turn_the_golden_answer_and_each_cut_are_marked(page):
     expect(faulty := page.locator(".faulty")).to_contain_text("The agent had the golden answer, and dropped it here.")
     assert [faulty.locator(tag).text_content().strip() for tag in ("del", "ins")] == [f"Oslo {HOSTILE}", "new"]
     assert faulty.locator("mark:visible").all_text_contents() == ["OSLO", "Oslo"]
-    expect(faulty.locator(".passage .tag")).to_have_text("golden answer")
+    expect(faulty.locator(".passage .tag")).to_have_text("has golden answer")
     expect(faulty.locator(".cut")).to_contain_text("A passage was cut")
     _, green, blue = faulty.locator("ins").evaluate("own => getComputedStyle(own).backgroundColor.match(/\\d+/g)")
     assert int(green) <= int(blue)

@@ -15,7 +15,7 @@ from memsearcher.evaluation.metrics import mentions
 def describe_trajectory(row: Row, protocol: Mapping[str, Any], published: bool = False) -> dict[str, Any]:
     fault = find_fault(row, protocol, published)
     answers = [answer for answer in row["golden_answers"] if not is_yes_or_no(answer)]
-    sought = {"golden answer": answers, "lost name": [fault.lead] if fault and fault.lead else []}
+    sought = {"has golden answer": answers} | ({f"has {fault.lead}": [fault.lead]} if fault and fault.lead else {})
     changes = itertools.pairwise(["", *memories(row["turns"], protocol)])
     turns = [
         {"events": _events(number, turn, *change, sought), "cuts": _cuts(turn)}

@@ -71,7 +71,7 @@ function failures(everyEvaluation) {
   const columns = causes.map(([cause, { name }]) => [name, ({ diagnosis }) => count(diagnosis[cause] ?? 0)]);
   return [
     causes.length > 0
-      ? [make("h3", "Wrong answers, by cause"), table("Wrong answers", columns, evaluations)]
+      ? make("div", make("h3", "Wrong answers, by cause"), table("Wrong answers", columns, evaluations))
       : make("p", rows.some(({ scored }) => scored) ? "No answer was wrong." : "No answer was scored."),
     make(
       "div.charts",
@@ -86,7 +86,10 @@ const { runs, evaluations } = data;
 const section = (title, ...parts) => main.append(make("section", make("h2", title), parts));
 main.append(...evaluations.map(({ name, about }) => make("p.note", `${name}: ${about}`)));
 main.append(...data.warnings.map((sentence) => make("p.warning", { role: "alert" }, sentence)));
-if (evaluations.length) section("Scores", make("div.tables", scores(evaluations, data.differences)), failures(evaluations));
+if (evaluations.length) {
+  const [counts, ...charts] = failures(evaluations);
+  section("Scores", make("div.tables", scores(evaluations, data.differences), counts), charts);
+}
 if (runs.length) section("Training", curves(runs));
 if (runs.some(({ groups }) => groups.length)) section("One group of rollouts", oneGroup(runs));
 if (evaluations.length) section("Trajectories", browser(evaluations));
