@@ -110,6 +110,11 @@ class Episode:
         self._tell(turn.memory)
         return turn.memory
 
+    def forget(self) -> str:
+        """Tell whoever watches that the memory is gone. The turn still counts as one that wrote none."""
+        self._tell("")
+        return ""
+
     def calls_in(self, reply: Reply) -> list[str]:
         return self._chat.rules.calls(reply.text) if self._accepts(reply) else []
 

@@ -26,8 +26,8 @@ async def memsearcher(episode: Episode) -> Trajectory:
             memory = episode.remember(written)
         elif protocol.missing_memory == "stop":
             return episode.stop(StopReason.NO_MEMORY if update.ended else StopReason.REPLY_CUT)
-        elif protocol.missing_memory == "clear":
-            memory = ""
+        elif protocol.missing_memory == "clear" and memory:
+            memory = episode.forget()
     return episode.stop(StopReason.OUT_OF_TURNS)
 
 

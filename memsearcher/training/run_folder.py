@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from memsearcher.evaluation.row_log import read_log
+from memsearcher.evaluation.row_log import read_log, read_steps
 from memsearcher.learner.checkpoints import PARTIAL, saved_steps
 from memsearcher.training.config import Config
 from memsearcher.training.config_files import config_yaml, with_implied
@@ -98,7 +98,7 @@ class StepLog:
 
     def __init__(self, path: Path, done: int, wait_minutes: float) -> None:
         self._path, self._wait_minutes = path, wait_minutes
-        self.kept = [line for line in read_log(path) if line["step"] <= done]
+        self.kept = [line for line in read_steps(path) if line["step"] <= done]
         if path.exists():
             write_text(path, "".join(map(json_line, self.kept)))
             flush_to_disk(path)

@@ -74,8 +74,9 @@ def test_the_report_has_the_curves_and_a_group_with_its_advantages(demo):
         expect(page.locator("main[data-ready] table").first).to_contain_text("after GRPO")
         assert page.get_by_label("Reward by step").evaluate("chart => chart.data[0].y") == rewards
         page.get_by_label("Step", exact=True).select_option(label="step 4")
-        shown = [float(text.split()[1]) for text in page.locator(".attempt > b").all_text_contents()]
-    assert shown == pytest.approx(sorted(row["advantage"] for row in rows if row["group"] == group)[::-1], abs=0.006)
+        shown = [float(text.split()[1]) for text in page.locator(".rollout > b").all_text_contents()]
+    best, *between, worst = sorted((row["advantage"] for row in rows if row["group"] == group), reverse=True)
+    assert shown == pytest.approx([best, worst, *between], abs=0.006)
 
 
 def test_the_model_card_has_the_recipe_and_the_results_and_keeps_edits(demo, tmp_path, cli):
