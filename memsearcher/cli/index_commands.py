@@ -11,6 +11,8 @@ from memsearcher.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 
+_KINDS = {"bm25": "BM25", "flat": "flat", "compact": "IVF-PQ"}
+
 
 def add_commands(subcommands: Any) -> None:
     actions = add_group(subcommands, "index", "download, build, compress or serve a search index")
@@ -21,16 +23,19 @@ def add_commands(subcommands: Any) -> None:
     add = add_command(actions, "build", "index a corpus", build).add_argument
     add("corpus", type=Path, metavar="CORPUS", help="rows with contents, or title and text; or a folder of documents")
     add("--out", required=True, type=Path, help="the new index folder")
-    add("--encoder", default="bm25", help="bm25 (default), or an E5 model such as intfloat/e5-base-v2")
-    add("--vectors", type=Path, help="the encoder's ready-made FAISS flat index, to skip the encoding")
+    add("--encoder", default="bm25", help="bm25 (default), or an embedding model such as intfloat/e5-base-v2")
+    add("--pooling", choices=["mean", "cls", "max", "lasttoken", "weightedmean"], help="default: the encoder's own")
+    add("--query-prefix", metavar="TEXT", help="default: the encoder's own prompt, or E5's")
+    add("--passage-prefix", metavar="TEXT", help="default: the encoder's own prompt, or E5's")
+    add("--vectors", type=Path, help="the encoder's FAISS index (Flat, HNSW-Flat or IVF-Flat), to skip the encoding")
     add("--link", action="store_true", help="link to the corpus and the vectors instead of copying them")
     add("--workers", type=whole(1), help="encode on this many Ray workers")
 
-    summary = "add compact codes to an E5 index and tune their search, to serve it from little memory"
+    summary = "add IVF-PQ with re-ranking to a dense index and tune it, to serve it from little memory"
     add = add_command(actions, "compress", summary, compress).add_argument
     add("folder", type=Path, metavar="DIR")
     add("--questions", type=Path, help="measure the recall on these; default: the first words of some passages")
-    add("--probes", type=whole(1), help="lists scanned for each query (nprobe); default: tuned for a recall of 0.98")
+    add("--probes", type=whole(1), help="FAISS's nprobe; default: tuned for a recall of 0.98")
     add("--json", action="store_true", help="print one JSON object")
 
     add = add_command(actions, "serve", "serve an index folder over HTTP", serve).add_argument
@@ -38,7 +43,7 @@ def add_commands(subcommands: Any) -> None:
     add("--config", type=Path, help="the authors' retriever_config.yaml, instead of DIR")
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=int, default=8000, help="default: %(default)s")
-    add("--exact", action="store_true", help="search the vectors, though the folder has compact codes")
+    add("--exact", action="store_true", help="search the vectors, though the folder has IVF-PQ codes")
     add("--gpus", type=whole(0), nargs="+", default=[], metavar="N", help="search exactly, on these cards")
     add("--precision", choices=["float32", "bfloat16", "float16"], default="float32", help="of the query encoder")
     add("--cache-mb", type=whole(0), default=64, help="for recent results; default: %(default)s")
@@ -58,8 +63,15 @@ def download(arguments: Namespace) -> None:
 def build(arguments: Namespace) -> None:
     from memsearcher.retrieval.build import build_index
 
+    given = {name: getattr(arguments, name) for name in ("pooling", "query_prefix", "passage_prefix")}
     build_index(
-        arguments.corpus, arguments.out, arguments.encoder, arguments.vectors, arguments.link, arguments.workers
+        arguments.corpus,
+        arguments.out,
+        arguments.encoder,
+        arguments.vectors,
+        arguments.link,
+        arguments.workers,
+        **given,
     )
 
 
@@ -82,6 +94,10 @@ def serve(arguments: Namespace) -> None:
         if arguments.config:
             folder, options = open_config(arguments.config, options)
         index = Index(folder, options)
-        told = (index.description["num_passages"], index.description["kind"], "GPUs" if options.gpus else "the CPU")
+        told = (
+            index.description["num_passages"],
+            _KINDS[index.description["kind"]],
+            "GPUs" if options.gpus else "the CPU",
+        )
         log.info("Serving %d passages from the %s index on %s at http://%s:%d", *told, *listener.getsockname())
         serve(index, listener, arguments.cache_mb)

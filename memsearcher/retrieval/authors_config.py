@@ -15,8 +15,9 @@ from memsearcher.retrieval.build import build_index
 from memsearcher.retrieval.gpu import check_cards, gpu_count
 from memsearcher.retrieval.index import SearchOptions
 from memsearcher.retrieval.manifest import MANIFEST
+from memsearcher.retrieval.ready_vectors import Vectors, open_vectors
 from memsearcher.retrieval.store import PASSAGES
-from memsearcher.retrieval.vectors import VECTORS, FlatVectors
+from memsearcher.retrieval.vectors import VECTORS
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.files import home_folder, stamp, write_text
 
@@ -39,7 +40,7 @@ def open_config(path: Path, options: SearchOptions) -> tuple[Path, SearchOptions
     config = _read(path)
     corpus, vectors = (_located(file, path) for file in (config.corpus_path, config.index_path))
     if config.faiss_gpu and not options.gpus:
-        options = replace(options, gpus=_usable_cards(_named_cards(config, path), FlatVectors(vectors)))
+        options = replace(options, gpus=_usable_cards(_named_cards(config, path), open_vectors(vectors)))
     if options.gpus and config.retrieval_use_fp16:
         options = replace(options, precision="float16")
     encoder = config.retrieval_model_path or config.retrieval_method
@@ -62,7 +63,7 @@ def _named_cards(config: _Config, path: Path) -> list[int]:
     return [int(name) for name in names.replace(",", " ").split()]
 
 
-def _usable_cards(named: list[int], vectors: FlatVectors) -> tuple[int, ...]:
+def _usable_cards(named: list[int], vectors: Vectors) -> tuple[int, ...]:
     """None, if the CPU must search. The authors' file names eight cards, whatever the machine has."""
     try:
         visible = range(gpu_count())

@@ -5,11 +5,14 @@ import shutil
 from pathlib import Path
 
 from memsearcher.datasets.corpus import read_corpus
+from memsearcher.retrieval.analyzers import DEFAULT_ANALYZER
 from memsearcher.retrieval.bm25 import index_words
 from memsearcher.retrieval.checks import check_encoder, check_row_count, require_memory
-from memsearcher.retrieval.encoder import Encoder, EncoderSettings
+from memsearcher.retrieval.encoder import Encoder
+from memsearcher.retrieval.encoder_settings import encoder_settings
 from memsearcher.retrieval.encoding import encode_passages
 from memsearcher.retrieval.manifest import Manifest
+from memsearcher.retrieval.ready_vectors import Vectors, open_vectors
 from memsearcher.retrieval.store import OFFSETS, PASSAGES, PassageStore, copy_passages, link, link_passages
 from memsearcher.retrieval.vectors import VECTORS, FlatVectors
 from memsearcher.utils.errors import UserError
@@ -31,12 +34,18 @@ def build_index(
     vectors: Path | None = None,
     linked: bool = False,
     workers: int | None = None,
+    **given: str | None,
 ) -> None:
-    """`encoder` is "bm25" or an E5 model. `vectors` is that model's ready-made FAISS flat index over `corpus`."""
+    """`encoder` is "bm25" or an embedding model, and `vectors` is that model's ready-made FAISS index over `corpus`.
+
+    Fields of `EncoderSettings` that are `given` overrule the model's files.
+    """
     if vectors and encoder == BM25:
         raise UserError(f"Name the encoder that made {vectors}, such as intfloat/e5-base-v2.")
-    settings = None if encoder == BM25 else EncoderSettings.of(encoder)
-    ready = FlatVectors(vectors) if vectors else None
+    if encoder == BM25 and any(value is not None for value in given.values()):
+        raise UserError("BM25 has no pooling or prefixes. Name an --encoder, or leave them out.")
+    settings = None if encoder == BM25 else encoder_settings(encoder, **given)
+    ready = open_vectors(vectors) if vectors else None
     inputs: dict[str, object] = {"corpus": stamp(corpus), "vectors": vectors and stamp(vectors), "linked": linked}
     if settings:
         inputs["encoder"] = settings, weights_fingerprint(model_folder(settings.model))
@@ -46,19 +55,14 @@ def build_index(
         store = fill_store(folder, corpus, linked)
         if not settings:
             _require_memory_for_bm25(folder / PASSAGES)  # The corpus may have been compressed.
-            index_words(folder, store)
+            index_words(folder, store, DEFAULT_ANALYZER)
         elif not ready:
             encode_passages(folder, store, settings, workers)
         else:
             check_row_count(ready, store, corpus)
             check_encoder(ready, store, corpus, Encoder(settings, device="cpu"), _CHECKED_ROWS)
-            if linked:
-                link(folder / VECTORS, ready.path)
-            else:
-                (folder / VECTORS).unlink(missing_ok=True)
-                require_space(folder, ready.num_bytes)
-                shutil.copyfile(ready.path, folder / VECTORS)
-        Manifest(len(store), store.sha256(), settings).save(folder)
+            _place_vectors(folder / VECTORS, ready, linked)
+        Manifest(len(store), store.sha256(), settings, analyzer=None if settings else DEFAULT_ANALYZER).save(folder)
     log.info("Indexed %d passages with %s in %s", len(store), encoder, out)
 
 
@@ -70,7 +74,19 @@ def fill_store(folder: Path, corpus: Path, linked: bool) -> PassageStore:
     return PassageStore(folder)
 
 
+def _place_vectors(path: Path, ready: Vectors, linked: bool) -> None:
+    if linked and isinstance(ready, FlatVectors):
+        return link(path, ready.path)
+    path.unlink(missing_ok=True)
+    require_space(path.parent, ready.num_bytes)
+    if isinstance(ready, FlatVectors):
+        shutil.copyfile(ready.path, path)
+    else:
+        log.info("%s is not an IndexFlatIP, so its vectors are copied into one.", ready.path)
+        ready.write_flat(path)
+
+
 def _require_memory_for_bm25(passages: Path) -> None:
     if passages.is_file():
         needed = _BM25_MEMORY_FACTOR * passages.stat().st_size
-        require_memory("A BM25 index of this corpus", needed, "Give an E5 model as --encoder.")
+        require_memory("A BM25 index of this corpus", needed, "Give an embedding model as --encoder.")

@@ -5,22 +5,22 @@ from pathlib import Path
 import numpy as np
 
 from memsearcher.retrieval.encoder import Encoder
+from memsearcher.retrieval.ready_vectors import Vectors
 from memsearcher.retrieval.store import PassageStore
-from memsearcher.retrieval.vectors import FlatVectors
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.host_memory import memory_bytes
 
 _TOLERANCE = 0.03  # Half precision changes a cosine's third decimal; unrelated E5 passages score about 0.7 to 0.8.
 
 
-def check_row_count(vectors: FlatVectors, store: PassageStore, corpus: Path) -> None:
+def check_row_count(vectors: Vectors, store: PassageStore, corpus: Path) -> None:
     if vectors.num_rows != len(store):
         raise UserError(
             f"{vectors.path} has {vectors.num_rows} rows, but {corpus} has {len(store)}. Give the corpus it indexes."
         )
 
 
-def check_encoder(vectors: FlatVectors, store: PassageStore, corpus: Path, encoder: Encoder, num_rows: int) -> None:
+def check_encoder(vectors: Vectors, store: PassageStore, corpus: Path, encoder: Encoder, num_rows: int) -> None:
     """Rows from the first to the last must be what this encoder gives for this corpus."""
     path, name = vectors.path, encoder.settings.model
     if vectors.dim != encoder.dim:
@@ -31,7 +31,8 @@ def check_encoder(vectors: FlatVectors, store: PassageStore, corpus: Path, encod
         if not np.allclose([vector @ stored, stored @ stored], 1, atol=_TOLERANCE):
             raise UserError(
                 f"Row {row} of {path} is not what {name} gives for that passage of {corpus}. "
-                "Give the encoder and the corpus, in its first order, that the vectors were made from."
+                "Give the encoder and the corpus, in its first order, that the vectors were made from, "
+                "with the same pooling and prefixes."
             )
 
 

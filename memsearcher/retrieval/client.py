@@ -1,4 +1,4 @@
-"""An async client for our search server or the authors'."""
+"""An async client for our search server, the authors' or Search-R1's."""
 
 from typing import Any
 
@@ -11,16 +11,25 @@ SEARCH_SECONDS = 120
 
 _RETRY_POLICY = RetryPolicy(SEARCH_SECONDS)
 _CONNECTIONS = 64
-_ADVICE = "Check the URL, or start one with `memsearcher index serve DIR --port N`, and run the same command again."
+_ADVICE = (
+    "Check the URL, which for Search-R1's server ends in /retrieve, "
+    "or start one with `memsearcher index serve DIR --port N`, and run the same command again."
+)
 
 
 class SearchClient(Service):
     def __init__(self, url: str, retry_policy: RetryPolicy = _RETRY_POLICY) -> None:
-        base = url.strip().rstrip("/").removesuffix("/search")
+        url = url.strip().rstrip("/")
+        self._is_search_r1 = url.endswith("/retrieve") and not url.endswith("//retrieve")
+        base = url.removesuffix("/retrieve" if self._is_search_r1 else "/search")
         super().__init__(base, "retriever", _ADVICE, retry_policy, api_key(KEY_VARIABLE), _CONNECTIONS)
 
     async def search(self, query: str, top_n: int) -> list[Passage]:
-        return await self.post("/search", {"query": query, "top_n": top_n}, _passages)
+        if not self._is_search_r1:
+            return await self.post("/search", {"query": query, "top_n": top_n}, _passages)
+        # SkyRL's copy of that server reads `query`. Some versions fail unless they are asked for scores.
+        body = {"queries": [query], "query": query, "topk": top_n, "return_scores": True}
+        return await self.post("/retrieve", body, _documents)
 
 
 def check_retriever(url: str) -> dict[str, Any]:
@@ -35,7 +44,15 @@ def check_retriever(url: str) -> dict[str, Any]:
     return run_to_end(check())
 
 
+def _documents(reply: Any) -> list[Passage]:
+    (hits,) = reply["result"]
+    return _passages([hit.get("document", hit) for hit in hits] if isinstance(hits, list) else hits)
+
+
 def _passages(reply: Any) -> list[Passage]:
+    """A server that searches with Lucene gives no ids."""
     if not isinstance(reply, list) or not all(isinstance(row["contents"], str) for row in reply):
         raise TypeError(reply)
-    return [Passage(str(row["id"]), row["contents"]) for row in reply]
+    return [
+        Passage(str(row["id"]) if "id" in row else Passage.of(row["contents"]).id, row["contents"]) for row in reply
+    ]

@@ -1,4 +1,4 @@
-"""`index compress`: add compact codes to an index folder, tune their search, and measure what it loses."""
+"""`index compress`: add IVF-PQ codes to an index folder, tune their search, and measure what it loses."""
 
 import logging
 import random
@@ -28,6 +28,7 @@ def compress_index(folder: Path, questions: Path | None = None, probes: int | No
     manifest = Manifest.load(folder)
     if not manifest.encoder:
         raise UserError(f"{folder} is a BM25 index, which has no vectors to compress. Build one with --encoder.")
+    PassageStore(folder, manifest.passages_sha256)  # Refuses passages that have changed.
     vectors = FlatVectors(folder / VECTORS)
     with locked(folder, f"Another process is writing to {folder}. Wait for it."):
         encoder = Encoder(manifest.encoder)
@@ -37,7 +38,9 @@ def compress_index(folder: Path, questions: Path | None = None, probes: int | No
         measured = recall(found, vectors.search(queries, TOP_N)[1])
         replace(manifest, compact=settings).save(folder)
     if measured < TARGET:
-        log.warning("The recall is under %s. For more, run this again with --probes above %d.", TARGET, settings.probes)
+        log.warning(
+            "The recall is under %s. For more, run this again with --probes (nprobe) above %d.", TARGET, settings.probes
+        )
     return asdict(settings) | {
         "bytes_per_passage": round(bytes_in_memory(folder) / vectors.num_rows, 1),
         "queries": len(queries),
@@ -49,7 +52,7 @@ def compress_vectors(folder: Path, vectors: FlatVectors, texts: Matrix | None, p
     """Codes that the folder has already are kept, and only tuned."""
     if not (folder / CODES).exists():
         require_space(folder, vectors.num_bytes // 10)  # The codes twice, while a save replaces the last.
-        log.info("Training the lists and codes for %d vectors", vectors.num_rows)
+        log.info("Training IVF-PQ for %d vectors", vectors.num_rows)
         write_codes(folder, vectors)
     return tune(folder, vectors, texts, probes)
 

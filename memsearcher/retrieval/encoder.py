@@ -1,34 +1,19 @@
-"""The E5 encoder: a prefix, mean pooling and L2 normalisation, with the lengths of the public wiki-18 index."""
+"""An embedding model: a prefix, pooling over the tokens, and L2 normalisation."""
 
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from memsearcher.retrieval.encoder_settings import POOLINGS, EncoderSettings
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.hub import model_folder
 
 # Padding is wasted work, but each further pass costs about as much as this many tokens.
 _PASS_TOKENS = {"cpu": 64, "cuda": 4096}
 _MAX_BATCH_TOKENS = {"cpu": 2048, "cuda": 16_384}
-
-
-@dataclass(frozen=True)
-class EncoderSettings:
-    model: str
-    query_prefix: str = "query: "
-    passage_prefix: str = "passage: "
-    query_tokens: int = 128
-    passage_tokens: int = 180
-    pooling: str = "mean"
-
-    @classmethod
-    def of(cls, name: str) -> "EncoderSettings":
-        return cls(str(Path(name).resolve()) if Path(name).is_dir() else name)
 
 
 class Encoder:
@@ -39,18 +24,22 @@ class Encoder:
 
         from memsearcher.retrieval.packed_bert import PackedBert
 
-        if settings.pooling != "mean":
-            raise UserError(f"The index was made with {settings.pooling} pooling, and only mean pooling is known.")
+        if settings.pooling not in POOLINGS:
+            raise UserError(
+                f"The index was made with {settings.pooling} pooling, which this release lacks. Upgrade it."
+            )
         folder = model_folder(settings.model)
         if not any(any(folder.glob(name)) for name in ("tokenizer.json", "vocab.*", "*.model")):
             raise UserError(f"{folder} has no tokenizer. Copy all of the encoder's files.")
         self.settings = settings
         self._tokenizer: Any = AutoTokenizer.from_pretrained(folder)
         try:
-            model: Any = AutoModel.from_pretrained(folder, dtype=getattr(torch, precision))
+            model, loaded = AutoModel.from_pretrained(folder, dtype=getattr(torch, precision), output_loading_info=True)
         except SafetensorError as error:
             raise UserError(f"The weights in {folder} are damaged ({error}). Copy or download them again.") from error
-        self._model = model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).requires_grad_(False)
+        if missing := sorted(name for name in loaded["missing_keys"] if not name.startswith("pooler.")):
+            raise UserError(f"The weights in {folder} lack {missing[0]}. Copy or download all of the encoder's files.")
+        self._model: Any = model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).requires_grad_(False)
         self.dim: int = model.config.hidden_size
         self._packed = PackedBert(model) if (model.config.model_type, model.device.type) == ("bert", "cpu") else None
 
@@ -61,19 +50,37 @@ class Encoder:
         return self._encode([self.settings.passage_prefix + text for text in texts], self.settings.passage_tokens)
 
     def _encode(self, texts: list[str], max_tokens: int) -> NDArray[np.float32]:
+        import torch
+
         vectors = np.empty((len(texts), self.dim), dtype=np.float32)
         token_ids = self._tokenizer(texts, max_length=max_tokens, truncation=True)["input_ids"]
         device = self._model.device.type
-        summed_states = self._packed.summed_states if self._packed else self._summed_states
+        states = self._packed.states if self._packed else self._states
         max_padding = sys.maxsize if self._packed else _PASS_TOKENS[device]
         for rows in similar_lengths(list(map(len, token_ids)), max_padding, _MAX_BATCH_TOKENS[device]):
-            vectors[rows] = summed_states([token_ids[row] for row in rows]).cpu().numpy()
+            pooled = [_pooled(own, self.settings.pooling) for own in states([token_ids[row] for row in rows])]
+            vectors[rows] = torch.stack(pooled).cpu().numpy()
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)  # So the mean needs no divisor.
         return vectors
 
-    def _summed_states(self, token_ids: Sequence[list[int]]) -> Any:
-        batch = self._tokenizer.pad({"input_ids": token_ids}, return_tensors="pt").to(self._model.device)
-        return (self._model(**batch).last_hidden_state.float() * batch["attention_mask"][..., None]).sum(dim=1)
+    def _states(self, token_ids: Sequence[list[int]]) -> Sequence[Any]:
+        batch = self._tokenizer.pad({"input_ids": token_ids}, padding_side="right", return_tensors="pt")
+        states = self._model(**batch.to(self._model.device)).last_hidden_state.float()
+        return [own[: len(ids)] for own, ids in zip(states, token_ids, strict=True)]
+
+
+def _pooled(states: Any, pooling: str) -> Any:
+    """One text's [tokens, dim] as [dim], to any scale."""
+    match pooling:
+        case "cls":
+            return states[0]
+        case "lasttoken":
+            return states[-1]
+        case "max":
+            return states.amax(dim=0)
+        case "weightedmean":  # Each token by its position.
+            return states.new_ones(len(states)).cumsum(dim=0) @ states
+    return states.sum(dim=0)
 
 
 def similar_lengths(lengths: Sequence[int], max_padding: int, max_tokens: int) -> Iterator[list[int]]:

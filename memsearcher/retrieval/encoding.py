@@ -8,7 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from memsearcher.retrieval.encoder import Encoder, EncoderSettings
+from memsearcher.retrieval.encoder import Encoder
+from memsearcher.retrieval.encoder_settings import EncoderSettings
 from memsearcher.retrieval.store import PassageStore
 from memsearcher.retrieval.vectors import VECTORS, Matrix, flat_header
 from memsearcher.utils.files import require_space

@@ -7,6 +7,7 @@ from typing import Any
 
 import faiss
 
+from memsearcher.retrieval.ready_vectors import Vectors
 from memsearcher.retrieval.vectors import FlatVectors
 from memsearcher.utils.errors import UserError
 
@@ -30,7 +31,7 @@ def gpu_count() -> int:
     return count
 
 
-def check_cards(vectors: FlatVectors, cards: Sequence[int]) -> None:
+def check_cards(vectors: Vectors, cards: Sequence[int]) -> None:
     """Before FAISS is given them: it meets most CUDA errors by aborting the process."""
     import torch
 
@@ -54,7 +55,7 @@ def load_on_gpus(vectors: FlatVectors, cards: Sequence[int]) -> Any:
     return shard(vectors, list(resources), new_piece)
 
 
-def check_room(vectors: FlatVectors, free_bytes: dict[int, int]) -> None:
+def check_room(vectors: Vectors, free_bytes: dict[int, int]) -> None:
     needed = _bytes_on_each(vectors, len(free_bytes))
     for card, free in free_bytes.items():
         if free < needed:
@@ -64,7 +65,7 @@ def check_room(vectors: FlatVectors, free_bytes: dict[int, int]) -> None:
             )
 
 
-def _bytes_on_each(vectors: FlatVectors, num_cards: int) -> int:
+def _bytes_on_each(vectors: Vectors, num_cards: int) -> int:
     return vectors.num_bytes // 2 // num_cards + _SPARE_BYTES
 
 

@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from memsearcher.agent.trajectory import Passage
 from memsearcher.retrieval.bm25 import BM25Ranker
 from memsearcher.retrieval.checks import check_encoder, check_row_count
 from memsearcher.retrieval.compact import CompactIndex
-from memsearcher.retrieval.encoder import Encoder, EncoderSettings
+from memsearcher.retrieval.encoder import Encoder
+from memsearcher.retrieval.encoder_settings import EncoderSettings
 from memsearcher.retrieval.exact import ExactIndex
 from memsearcher.retrieval.gpu import load_on_gpus
 from memsearcher.retrieval.manifest import CompactSettings, Manifest
@@ -17,41 +21,49 @@ from memsearcher.retrieval.vectors import VECTORS, FlatVectors
 from memsearcher.utils.errors import UserError
 
 Found = list[tuple[Passage, float]]  # With their scores, the best first.
+Ranking = NDArray[np.void]  # The same by row number, in 12 bytes each.
+
+_HIT = np.dtype([("row", np.int64), ("score", np.float32)])
 
 
 @dataclass(frozen=True)
 class SearchOptions:
-    exact: bool = False  # Pass over any compact codes.
+    exact: bool = False  # Pass over any IVF-PQ codes.
     gpus: tuple[int, ...] = ()
     precision: str = "float32"  # Of the query encoder.
     encoder: str | None = None  # Another copy of the manifest's.
 
 
 class Index:
-    """One thread at a time may search it."""
+    """One thread at a time may rank, and one may read the store."""
 
     def __init__(self, folder: Path, options: SearchOptions | None = None) -> None:
         manifest, options = Manifest.load(folder), options or SearchOptions()
         if options.exact or options.gpus:
             manifest = replace(manifest, compact=None)
-        self._store = PassageStore(folder)
+        self.store = PassageStore(folder, manifest.passages_sha256)
         self.description = manifest.describe()
         self._ranker: DenseRanker | BM25Ranker
         if manifest.encoder:
             encoder = replace(manifest.encoder, model=options.encoder or manifest.encoder.model)
-            self._ranker = DenseRanker(folder, self._store, encoder, manifest.compact, options)
+            self._ranker = DenseRanker(folder, self.store, encoder, manifest.compact, options)
             self.description |= {"vector_precision": "float16"} if options.gpus else {}
             self.description |= {"query_precision": options.precision} if options.precision != "float32" else {}
         else:
-            self._ranker = BM25Ranker(folder)
-            if (num_rows := self._ranker.num_rows) != len(self._store):
+            self._ranker = BM25Ranker(folder, manifest.analyzer)
+            if (num_rows := self._ranker.num_rows) != len(self.store):
                 raise UserError(
-                    f"{folder} ranks {num_rows} rows but stores {len(self._store)} passages. Build it again."
+                    f"{folder} ranks {num_rows} rows but stores {len(self.store)} passages. Build it again."
                 )
 
+    def rank(self, queries: Sequence[str], top_n: int) -> list[Ranking]:
+        ranked = self._ranker.rank(queries, min(top_n, len(self.store)))
+        return [np.array([hit for hit in hits if hit[0] >= 0], _HIT) for hits in ranked]
+
     def search(self, queries: Sequence[str], top_n: int) -> list[Found]:
-        ranked = self._ranker.rank(queries, min(top_n, len(self._store)))
-        return [[(self._store[row], score) for row, score in hits if row >= 0] for hits in ranked]
+        found = [[(self.store[row], score) for row, score in hits.tolist()] for hits in self.rank(queries, top_n)]
+        self.store.check()
+        return found
 
 
 class DenseRanker:
@@ -63,7 +75,7 @@ class DenseRanker:
         compact: CompactSettings | None,
         options: SearchOptions,
     ) -> None:
-        vectors = FlatVectors(folder / VECTORS)
+        self._vectors = vectors = FlatVectors(folder / VECTORS)
         check_row_count(vectors, store, folder / PASSAGES)
         if options.gpus:
             self._index = load_on_gpus(vectors, options.gpus)
@@ -73,5 +85,7 @@ class DenseRanker:
         check_encoder(vectors, store, folder / PASSAGES, self._encoder, num_rows=2)
 
     def rank(self, queries: Sequence[str], top_n: int) -> list[list[tuple[int, float]]]:
-        scores, rows = self._index.search(self._encoder.queries(queries), top_n)
+        encoded = self._encoder.queries(queries)
+        self._vectors.check()
+        scores, rows = self._index.search(encoded, top_n)
         return [list(zip(r, s, strict=True)) for r, s in zip(rows.tolist(), scores.tolist(), strict=True)]

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from memsearcher.retrieval.encoder import EncoderSettings
+from memsearcher.retrieval.encoder_settings import EncoderSettings
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.files import read_record, write_record
 
@@ -13,10 +13,10 @@ MANIFEST = "index.json"
 
 @dataclass(frozen=True)
 class CompactSettings:
-    """Of the codes that `index compress` adds to a folder."""
+    """Of the IVF-PQ codes that `index compress` adds to a folder."""
 
     factory: str  # FAISS's description of the index.
-    probes: int  # Lists scanned for each query.
+    probes: int  # FAISS's `nprobe`.
     candidates: int  # Re-ranked from the vectors on disk.
 
 
@@ -26,10 +26,12 @@ class Manifest:
     passages_sha256: str
     encoder: EncoderSettings | None  # None for BM25.
     compact: CompactSettings | None = None
+    analyzer: str | None = None  # BM25's. Indexes from before there was a choice name none.
 
     def describe(self) -> dict[str, Any]:
-        """As stored, as `/health` tells it, and as results record it."""
-        return {"kind": "compact" if self.compact else "flat" if self.encoder else "bm25", **asdict(self)}
+        """As stored, as `/health` tells it, and as results record it. They compare it when they resume."""
+        fields = {name: value for name, value in asdict(self).items() if value or name != "analyzer"}
+        return {"kind": "compact" if self.compact else "flat" if self.encoder else "bm25", **fields}
 
     def save(self, folder: Path) -> None:
         write_record(folder / MANIFEST, self.describe())
@@ -42,6 +44,9 @@ class Manifest:
                 "Build one with `memsearcher index build CORPUS --out DIR`, or give a retriever's http:// URL."
             )
         fields = read_record(folder / MANIFEST)
-        encoder = fields["encoder"] and EncoderSettings(**fields["encoder"])
-        compact = fields.get("compact") and CompactSettings(**fields["compact"])
-        return cls(fields["num_passages"], fields["passages_sha256"], encoder, compact)
+        try:
+            encoder = fields["encoder"] and EncoderSettings(**fields["encoder"])
+            compact = fields.get("compact") and CompactSettings(**fields["compact"])
+            return cls(fields["num_passages"], fields["passages_sha256"], encoder, compact, fields.get("analyzer"))
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{folder / MANIFEST} is damaged ({error}). Build the index again.") from error

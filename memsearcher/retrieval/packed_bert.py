@@ -23,17 +23,17 @@ class PackedBert:
                     model.encoder.set_submodule(name, _PrepackedLinear(module))
         self._model = model
 
-    def summed_states(self, token_ids: Sequence[list[int]]) -> Tensor:
-        """[texts, dim]. It is quickest with the texts in order of length."""
+    def states(self, token_ids: Sequence[list[int]]) -> Sequence[Tensor]:
+        """[tokens, dim] for each text. It is quickest with the texts in order of length."""
         lengths = list(map(len, token_ids))
         joined = torch.tensor([list(itertools.chain.from_iterable(token_ids))])
-        states = self._model(
+        states: Tensor = self._model(
             input_ids=joined,
             token_type_ids=torch.zeros_like(joined),
             position_ids=torch.cat([torch.arange(length) for length in lengths])[None],
             runs=[(len(list(equal)), length) for length, equal in itertools.groupby(lengths)],
         ).last_hidden_state[0]
-        return torch.stack([own.sum(dim=0) for own in states.float().split(lengths)])
+        return states.float().split(lengths)
 
 
 class _PrepackedLinear(torch.nn.Module):

@@ -1,24 +1,34 @@
 """The search server, with the routes and replies of the authors' retriever and of Search-R1's."""
 
+import logging
 import socket
-from typing import Annotated, Any
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Annotated, Any, Self
 
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from memsearcher.retrieval.batcher import Batcher, Busy
 from memsearcher.retrieval.client import KEY_VARIABLE
-from memsearcher.retrieval.index import Found, Index
+from memsearcher.retrieval.index import Index, Ranking
 from memsearcher.retrieval.metrics import Metrics
+from memsearcher.retrieval.replies import Reply
+from memsearcher.utils.errors import UserError
 from memsearcher.utils.http_server import guarded_routes, new_app, server_for
 from memsearcher.utils.text import encodable
+
+log = logging.getLogger(__name__)
 
 # The `original` protocol may ask for this much, and Search-R1 sends a whole step's queries in one request.
 MAX_QUERY_CHARS, MAX_TOP_N, MAX_QUERIES = 32_768, 1_000, 8_192
 MAX_PASSAGES, MAX_BODY_BYTES = 100_000, 8 * 2**20
+MAX_IN_PROGRESS = 10 * MAX_PASSAGES
 
 _Query = Annotated[
     str, Field(max_length=MAX_QUERY_CHARS), BeforeValidator(lambda text: encodable(text) if type(text) is str else text)
@@ -41,48 +51,88 @@ class BatchSearchRequest(_Options):
 
 
 class RetrieveRequest(BaseModel):
-    queries: _Queries
+    queries: _Queries | None = None
+    query: _Query | None = None  # SkyRL's client sends one.
     topk: _TopN | None = None
     return_scores: bool = False
 
+    @model_validator(mode="after")
+    def _asks(self) -> Self:
+        if self.queries is None and self.query is None:
+            raise ValueError("give queries, or one query")
+        return self
 
-def create_app(index: Index, cache_mb: int = 64) -> FastAPI:
-    app, routes = new_app("MemSearcher retriever", MAX_BODY_BYTES), guarded_routes(KEY_VARIABLE)
-    batcher = Batcher(index.search, cache_mb * 10**6, metrics := Metrics())
 
-    async def find(queries: list[str], top_n: int) -> list[Found]:
+class _Searches:
+    def __init__(self, index: Index, cache_mb: int, metrics: Metrics) -> None:
+        self._store, self._metrics = index.store, metrics
+        self._batcher, self._reader = Batcher(index.rank, cache_mb * 10**6, metrics), ThreadPoolExecutor(1)
+        self._in_progress = 0  # Passages that were asked for and are not yet sent.
+
+    def reply(self, queries: list[str], top_n: int, shape: Callable[[list[Ranking]], Any]) -> Response:
         if len(queries) * top_n > MAX_PASSAGES:
             raise HTTPException(422, f"A request may ask for {MAX_PASSAGES:,} passages in all. Split it.")
-        try:
-            with metrics.request_seconds.time():
-                return await batcher.find(queries, top_n)
-        except Busy:
-            metrics.busy.inc()
-            raise HTTPException(503, "Too many queries are waiting.", {"Retry-After": "5"}) from None
+        return Reply(self._content(queries, top_n, shape), self._store.check, self._reader)
 
-    async def find_as_the_authors(queries: list[str], top_n: int) -> tuple[list[Any], list[Any]]:
+    def passages(self, hits: Ranking) -> Callable[[], list[Any]]:
+        return lambda: [partial(self._passage, row) for row in hits["row"].tolist()]
+
+    def scores(self, hits: Ranking) -> Callable[[], list[Any]]:
+        return hits["score"].tolist
+
+    def documents(self, hits: Ranking) -> Callable[[], list[Any]]:
+        return lambda: [{"document": partial(self._passage, row), "score": score} for row, score in hits.tolist()]
+
+    def _passage(self, row: int) -> dict[str, str]:
+        return vars(self._store[row])
+
+    @asynccontextmanager
+    async def _content(
+        self, queries: list[str], top_n: int, shape: Callable[[list[Ranking]], Any]
+    ) -> AsyncIterator[Any]:
+        self._in_progress += (asked := len(queries) * top_n)
+        try:
+            if asked > MAX_TOP_N and self._in_progress > MAX_IN_PROGRESS:
+                raise Busy
+            with self._metrics.request_seconds.time():
+                yield shape(await self._batcher.find(queries, top_n))
+        except Busy:
+            self._metrics.busy.inc()
+            raise HTTPException(503, "Too many queries are waiting.", {"Retry-After": "5"}) from None
+        except UserError as error:
+            log.error("%s", error)
+            raise HTTPException(500, encodable(str(error))) from None
+        finally:
+            self._in_progress -= asked
+
+
+def create_app(index: Index, cache_mb: int = 64) -> FastAPI:
+    app, routes = new_app("MemSearcher retriever", MAX_BODY_BYTES), guarded_routes(KEY_VARIABLE, MAX_BODY_BYTES)
+    searches = _Searches(index, cache_mb, metrics := Metrics())
+
+    def as_the_authors(queries: list[str], options: _Options, pick: Callable[[list[Any]], Any]) -> Response:
+        def shape(found: list[Ranking]) -> Any:
+            passages = pick(list(map(searches.passages, found)))
+            return [passages, pick(list(map(searches.scores, found)))] if options.return_score else passages
+
         if not queries or not all(query.strip() for query in queries):
             raise HTTPException(400, "The query is blank.")
-        found = await find(queries, top_n)
-        return [[vars(passage) for passage, _ in hits] for hits in found], [[s for _, s in hits] for hits in found]
+        return searches.reply(queries, options.top_n, shape)
 
     @routes.post("/search")
-    async def search(request: SearchRequest) -> JSONResponse:
-        (passages,), (scores,) = await find_as_the_authors([request.query], request.top_n)
-        return JSONResponse([passages, scores] if request.return_score else passages)
+    async def search(request: SearchRequest) -> Response:
+        return as_the_authors([request.query], request, lambda lists: lists[0])
 
     @routes.post("/batch_search")
-    async def batch_search(request: BatchSearchRequest) -> JSONResponse:
-        passages, scores = await find_as_the_authors(request.query, request.top_n)
-        return JSONResponse([passages, scores] if request.return_score else passages)
+    async def batch_search(request: BatchSearchRequest) -> Response:
+        return as_the_authors(request.query, request, lambda lists: lists)
 
     @routes.post("/retrieve")
-    async def retrieve(request: RetrieveRequest) -> JSONResponse:
+    async def retrieve(request: RetrieveRequest) -> Response:
         """Search-R1's trainer passes on whatever its policy wrote, so blank queries and an empty list are served."""
-        found = await find(request.queries, request.topk or 3)
-        if request.return_scores:
-            return JSONResponse({"result": [[{"document": vars(p), "score": s} for p, s in hits] for hits in found]})
-        return JSONResponse({"result": [[vars(passage) for passage, _ in hits] for hits in found]})
+        queries = [request.query or ""] if request.queries is None else request.queries
+        listed = searches.documents if request.return_scores else searches.passages
+        return searches.reply(queries, request.topk or 3, lambda found: {"result": list(map(listed, found))})
 
     @routes.get("/metrics")
     async def prometheus() -> Response:
@@ -95,7 +145,8 @@ def create_app(index: Index, cache_mb: int = 64) -> FastAPI:
     @app.exception_handler(RequestValidationError)
     async def refuse(_: Request, error: RequestValidationError) -> JSONResponse:
         """FastAPI's own reply repeats the input, and fails with a 500 where that is NaN or not valid Unicode."""
-        return JSONResponse({"detail": [{k: own[k] for k in ("type", "loc", "msg")} for own in error.errors()]}, 422)
+        faults = [{key: own[key] for key in ("type", "loc", "msg")} for own in error.errors()[:10]]
+        return JSONResponse({"detail": faults}, 422)
 
     app.include_router(routes)
     return app
@@ -103,4 +154,4 @@ def create_app(index: Index, cache_mb: int = 64) -> FastAPI:
 
 def serve(index: Index, listener: socket.socket, cache_mb: int = 64) -> None:
     """Answer on an open socket until the process is told to stop."""
-    server_for(create_app(index, cache_mb), listener).run([listener])
+    server_for(create_app(index, cache_mb), listener, KEY_VARIABLE).run([listener])

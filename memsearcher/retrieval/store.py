@@ -1,8 +1,6 @@
 """Passages on disk, found by row number without loading the corpus. The format is wiki-18's own."""
 
-import hashlib
 import json
-import mmap
 import tarfile
 from array import array
 from collections.abc import Iterable, Iterator
@@ -12,6 +10,7 @@ import numpy as np
 
 from memsearcher.agent.trajectory import Passage
 from memsearcher.datasets.formats.text import MAX_ROW_CHARS, is_tar, tar_files
+from memsearcher.retrieval.open_file import OpenFile
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.files import json_line, replacing
 from memsearcher.utils.progress import Progress
@@ -21,36 +20,42 @@ PASSAGES, OFFSETS = "passages.jsonl", "offsets.npy"
 
 
 class PassageStore:
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / PASSAGES
+    def __init__(self, folder: Path, sha256: str | None = None) -> None:
+        """With the `sha256` that the passages were indexed with, any others are refused."""
         try:  # Of each row, and then the file's size.
             self._offsets = np.asarray(np.load(folder / OFFSETS, mmap_mode="r"))
         except (ValueError, EOFError) as error:
             raise UserError(f"{folder / OFFSETS} is damaged. Build the index again.") from error
-        if self._path.stat().st_size != self._offsets[-1]:
-            raise self._changed()
-        with self._path.open("rb") as file:
-            self._bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._bytes.madvise(mmap.MADV_RANDOM)  # Or each passage would bring its neighbours into memory.
+        self._file, self._sha256 = OpenFile(folder / PASSAGES), sha256
+        self._checked_version, self._is_intact = "", False
+        self.check()
 
     def sha256(self) -> str:
-        with self._path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return self._file.sha256()
+
+    def check(self) -> None:
+        """Refuse a file that has changed. It is quick unless the file was touched since the last call."""
+        if (version := self._file.version()) != self._checked_version:
+            same_size = self._file.stat().st_size == self._offsets[-1]
+            self._is_intact = same_size and (self._sha256 is None or self._sha256 == self.sha256())
+            self._checked_version = version
+        if not self._is_intact:
+            raise self._changed()
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
     def __getitem__(self, row: int) -> Passage:
         try:
-            return _passage(self._bytes[self._offsets[row] : self._offsets[row + 1]])
-        except ValueError as error:
+            return _passage(self._file.read(self._offsets[row], self._offsets[row + 1]))
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise self._changed() from error
 
     def __iter__(self) -> Iterator[Passage]:
         return (self[row] for row in range(len(self)))
 
     def _changed(self) -> UserError:
-        return UserError(f"{self._path} has changed since it was indexed. Build the index again.")
+        return UserError(f"{self._file.path} has changed since it was indexed. Restore it, or build the index again.")
 
 
 def copy_passages(folder: Path, passages: Iterable[Passage]) -> None:

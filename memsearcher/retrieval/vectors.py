@@ -3,7 +3,6 @@
 import mmap
 import os
 import struct
-import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import faiss
 import numpy as np
 from numpy.typing import NDArray
 
+from memsearcher.retrieval.open_file import OpenFile
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.progress import Progress
 
@@ -21,34 +21,38 @@ VECTORS = "vectors.faiss"
 CHUNK_ROWS = 32_768
 
 _HEADER = struct.Struct("<4siqqq?iQ")  # Type, dimensions, rows, two unused fields, trained, metric, floats.
-_FLAT_IP = b"IxFI"
+FLAT_IP = b"IxFI"
 
 
 def flat_header(num_rows: int, dim: int) -> bytes:
-    return _HEADER.pack(_FLAT_IP, dim, num_rows, 2**20, 2**20, True, faiss.METRIC_INNER_PRODUCT, num_rows * dim)
+    return _HEADER.pack(FLAT_IP, dim, num_rows, 2**20, 2**20, True, faiss.METRIC_INNER_PRODUCT, num_rows * dim)
 
 
 class FlatVectors:
     def __init__(self, path: Path) -> None:
-        if path.is_dir():
-            raise UserError(f"{path} is a folder. Give the file of a FAISS IndexFlatIP.")
-        self.path, self._file = path, os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._file)
-        kind, dim, num_rows, *_ = _HEADER.unpack(os.pread(self._file, _HEADER.size, 0).ljust(_HEADER.size, b"\0"))
+        self.path, self._file = path, OpenFile(path)
+        kind, dim, num_rows, *_ = _HEADER.unpack(self._file.read(0, _HEADER.size).ljust(_HEADER.size, b"\0"))
         self.dim: int = dim
         self.num_rows: int = num_rows
-        self.num_bytes = os.fstat(self._file).st_size
-        if kind != _FLAT_IP:
+        self._opened = self._file.stat()
+        self.num_bytes = self._opened.st_size
+        if kind != FLAT_IP:
             raise UserError(f"{path} is not a FAISS IndexFlatIP. Give one, such as wiki-18's e5_Flat.index.")
         if self.num_bytes != self._offset(num_rows):
             raise UserError(
                 f"{path} has {self.num_bytes:,} bytes, and its header promises {self._offset(num_rows):,}. "
                 "If it came in parts, join them. Otherwise fetch or build it again."
             )
-        mapped = mmap.mmap(self._file, 0, access=mmap.ACCESS_READ)
+        mapped = mmap.mmap(self._file.descriptor, 0, access=mmap.ACCESS_READ)
         mapped.madvise(mmap.MADV_RANDOM)
         # As bytes, because the header leaves the floats unaligned.
         self._rows = np.frombuffer(mapped, np.uint8, offset=_HEADER.size).reshape(num_rows, 4 * dim)
+
+    def check(self) -> None:
+        """Before each search: reading a map past the end of its file would kill the process."""
+        now = self._file.stat()
+        if (now.st_size, now.st_mtime_ns) != (self._opened.st_size, self._opened.st_mtime_ns):
+            raise UserError(f"{self.path} has changed while it was served. Start the retriever again.")
 
     def read(self, start: int, stop: int) -> Matrix:
         count = (min(stop, self.num_rows) - start) * self.dim
@@ -61,7 +65,7 @@ class FlatVectors:
         """Let the disk read these rows at once, and not one after another as `take` would ask for them."""
         if hasattr(os, "posix_fadvise"):
             for row in rows:
-                os.posix_fadvise(self._file, self._offset(row), 4 * self.dim, os.POSIX_FADV_WILLNEED)
+                os.posix_fadvise(self._file.descriptor, self._offset(row), 4 * self.dim, os.POSIX_FADV_WILLNEED)
 
     def take(self, rows: Sequence[int]) -> Matrix:
         return self._rows.take(rows, axis=0).view(np.float32)

@@ -8,7 +8,7 @@ from memsearcher.datasets.downloads import Part, bytes_missing, fetch
 from memsearcher.datasets.formats.text import DAMAGE, damaged, open_bytes
 from memsearcher.retrieval.build import fill_store
 from memsearcher.retrieval.checks import check_row_count
-from memsearcher.retrieval.encoder import EncoderSettings
+from memsearcher.retrieval.encoder_settings import EncoderSettings
 from memsearcher.retrieval.manifest import MANIFEST, Manifest
 from memsearcher.retrieval.store import OFFSETS, PASSAGES, link
 from memsearcher.retrieval.vectors import VECTORS, FlatVectors

@@ -1,7 +1,6 @@
 """The agent behind OpenAI's chat routes, with a page on which to ask."""
 
 import asyncio
-import ipaddress
 import json
 import logging
 import socket
@@ -12,7 +11,6 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, StreamingResponse
 from starlette.exceptions import HTTPException
-from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.types import Receive, Scope, Send
 
 from memsearcher.serving.api import AsyncMemSearcher
@@ -29,8 +27,8 @@ MAX_QUESTION_CHARS, MAX_BODY_BYTES = 10_000, 2**20
 
 
 def create_app(agent: AsyncMemSearcher, concurrency: int) -> FastAPI:
-    app, routes = new_app("MemSearcher", MAX_BODY_BYTES), guarded_routes(KEY_VARIABLE)
-    html = page("MemSearcher", "ask", {"needs_key": bool(routes.dependencies)})
+    app, routes = new_app("MemSearcher", MAX_BODY_BYTES), guarded_routes(KEY_VARIABLE, MAX_BODY_BYTES)
+    html = page("MemSearcher", "ask", {"needs_key": bool(api_key(KEY_VARIABLE))})
     in_progress: set[Completion] = set()
 
     @routes.post("/v1/chat/completions")
@@ -69,14 +67,9 @@ def create_app(agent: AsyncMemSearcher, concurrency: int) -> FastAPI:
 async def serve(agent: AsyncMemSearcher, listener: socket.socket, concurrency: int) -> None:
     """Open the agent, and answer until the process is told to stop."""
     app, (host, port) = create_app(agent, concurrency), listener.getsockname()
-    if not api_key(KEY_VARIABLE):
-        if ipaddress.ip_address(host).is_loopback:  # A web page could otherwise reach it, by a name that points here.
-            app.add_middleware(TrustedHostMiddleware, allowed_hosts=[host, "localhost"])
-        else:
-            log.warning("Anyone who can reach this port can use the agent. Set %s to ask for a key.", KEY_VARIABLE)
     async with agent:
         log.info("Ask at http://%s:%d, or give an OpenAI client that URL with /v1", host, port)
-        await server_for(app, listener, timeout_graceful_shutdown=5).serve([listener])
+        await server_for(app, listener, KEY_VARIABLE).serve([listener])
 
 
 class _Answering(Response):

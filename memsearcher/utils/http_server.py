@@ -1,16 +1,38 @@
-"""What the retriever's server and the agent's share: the socket, the key and the size limit."""
+"""What the retriever's server and the agent's share: the socket, the key and the limits on a request."""
 
+import asyncio
 import hmac
+import ipaddress
+import json
+import logging
+import re
 import socket
+from collections.abc import Callable, Coroutine
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import uvicorn
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request
+from fastapi import APIRouter, FastAPI, HTTPException, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from starlette.datastructures import Headers
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
 from memsearcher import __version__
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.http_client import api_key
+
+log = logging.getLogger(__name__)
+
+MAX_JSON_VALUES = 20_000  # Each costs far more memory than its bytes.
+STALL_SECONDS = 60
+
+_SHUTDOWN_SECONDS = 5
+_SMALL_BODY_BYTES, _BYTES_OF_LARGE_BODIES = 2**16, 2**26
+_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -28,18 +50,70 @@ def new_app(title: str, max_body_bytes: int) -> FastAPI:
     return app
 
 
-def guarded_routes(key_variable: str) -> APIRouter:
-    """If that environment variable is set, its value is the key that these routes need."""
-    key = api_key(key_variable)
+def guarded_routes(key_variable: str, max_body_bytes: int) -> APIRouter:
+    """If that environment variable is set, its value is the key that these routes need. It is checked first."""
+    key, large_bodies = api_key(key_variable), asyncio.Semaphore(_BYTES_OF_LARGE_BODIES // max_body_bytes)
 
-    async def check_key(request: Request) -> None:
-        if not hmac.compare_digest(request.headers.get("Authorization", "").encode(), f"Bearer {key}".encode()):
-            advice = f"This server needs its key. Set {key_variable} to it, or send it as a bearer token"
-            raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
+    class GuardedRoute(APIRoute):
+        async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+            headers = Headers(scope=scope)
+            scheme, _, token = headers.get("Authorization", "").partition(" ")
+            if key and not (scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode(), key.encode())):
+                advice = f"This server needs its key. Set {key_variable} to it, or send it as a bearer token"
+                raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
+            size = max_body_bytes if "Transfer-Encoding" in headers else int(headers.get("Content-Length", 0))
+            with suppress(asyncio.CancelledError, ClientDisconnect):  # A traceback would be logged for each request.
+                # A large body waits for its turn unread, and so takes no memory.
+                async with large_bodies if _SMALL_BODY_BYTES < size <= max_body_bytes else nullcontext():
+                    await super().handle(scope, receive, send)
 
-    return APIRouter(dependencies=[Depends(check_key)] if key else [])
+        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+            handler = super().get_route_handler()
+
+            async def checked(request: Request) -> Response:
+                await _read_body(request)
+                return await handler(request)
+
+            return checked
+
+    return APIRouter(route_class=GuardedRoute)
 
 
-def server_for(app: FastAPI, listener: socket.socket, **options: Any) -> uvicorn.Server:
+async def _read_body(request: Request) -> None:
+    """The request keeps it, parsed."""
+    try:
+        async with asyncio.timeout(STALL_SECONDS):
+            body = await request.body()
+        if _has_too_many_values(body):
+            raise _refusal(f"A request may hold {MAX_JSON_VALUES:,} JSON values. Send fewer.")
+        with suppress(ValueError):  # FastAPI explains these.
+            await request.json()
+    except TimeoutError:
+        raise HTTPException(408, f"The body did not arrive in {STALL_SECONDS} s.", {"Connection": "close"}) from None
+    except RecursionError:
+        raise _refusal("The JSON is nested too deeply.") from None
+
+
+def _has_too_many_values(body: bytes) -> bool:
+    """Counted without parsing them."""
+    rest, strings = _JSON_STRING.subn("", body.decode(json.detect_encoding(body), "replace"), 2 * MAX_JSON_VALUES)
+    return strings == 2 * MAX_JSON_VALUES or sum(map(rest.count, ",[{")) > MAX_JSON_VALUES
+
+
+def _refusal(message: str) -> RequestValidationError:
+    return RequestValidationError([{"type": "too_long", "loc": ("body",), "msg": message}])
+
+
+def server_for(app: FastAPI, listener: socket.socket, key_variable: str) -> uvicorn.Server:
+    if not api_key(key_variable):
+        host = listener.getsockname()[0]
+        if ipaddress.ip_address(host).is_loopback:  # A web page could otherwise reach it, by a name that points here.
+            names = [host, "localhost", "127.0.0.1", "0.0.0.0", socket.gethostname()]
+            app.add_middleware(TrustedHostMiddleware, allowed_hosts=names)
+        else:
+            log.warning("Anyone who can reach this port can use the server. Set %s to ask for a key.", key_variable)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio sets it only on sockets that it opens.
-    return uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, timeout_keep_alive=75, **options))
+    config = uvicorn.Config(
+        app, log_level="warning", access_log=False, timeout_keep_alive=75, timeout_graceful_shutdown=_SHUTDOWN_SECONDS
+    )
+    return uvicorn.Server(config)

@@ -2,13 +2,12 @@ import asyncio
 
 import pytest
 
-from memsearcher.agent.trajectory import Passage
-from memsearcher.retrieval.batcher import Batcher
+from memsearcher.retrieval.batcher import Batcher, Busy
 from memsearcher.retrieval.metrics import Metrics
 
 
 def hits(query, top_n):
-    return [(Passage(query, "x" * 1000), 1.0)] * top_n
+    return memoryview(f"{top_n} for {query}".encode().ljust(1000))
 
 
 def make_batcher(cache_bytes=0):
@@ -34,14 +33,15 @@ def test_concurrent_requests_share_batches_and_identical_queries_are_searched_on
 
 
 def test_the_cache_keeps_the_recent_results_that_fit():
-    batcher, batches = make_batcher(cache_bytes=3500)  # Two results of one passage.
+    batcher, batches = make_batcher(cache_bytes=3500)  # Two results.
+    huge = "x" * 4000
 
     async def ask():
-        for query, top_n in [("a", 1), ("b", 1), ("a", 1), ("c", 1), ("huge", 9), ("a", 1), ("b", 1)]:
+        for query, top_n in [("a", 1), ("b", 1), ("a", 1), ("c", 1), (huge, 9), ("a", 1), ("b", 1)]:
             assert await batcher.find([query], top_n) == [hits(query, top_n)]
 
     asyncio.run(ask())
-    assert [query for (query,), _ in batches] == ["a", "b", "c", "huge", "b"]
+    assert [query for (query,), _ in batches] == ["a", "b", "c", huge, "b"]
 
 
 def test_a_failed_batch_or_a_client_that_leaves_harms_no_other_request():
@@ -56,3 +56,32 @@ def test_a_failed_batch_or_a_client_that_leaves_harms_no_other_request():
         return await stays
 
     assert asyncio.run(ask()) == [hits("a", 1)]
+
+
+@pytest.mark.parametrize(("small", "length", "top_n"), [("new", 1, 1000), ("3 99", 1, 1000), ("new", 8000, 1)])
+def test_a_small_request_waits_for_one_short_batch_however_much_is_queued(small, length, top_n):
+    batcher, batches = make_batcher()
+
+    async def ask():
+        large = [[f"{request} {query}" * length for query in range(100)] for request in range(4)]
+        waiting = asyncio.gather(*(batcher.find(queries, top_n) for queries in large))
+        await asyncio.sleep(0)
+        assert await batcher.find([small], top_n) == [hits(small, top_n)]
+        await waiting
+
+    asyncio.run(ask())
+    searched = [query for queries, _ in batches for query in queries]
+    assert searched.index(small) < 25 and max(len(queries) for queries, _ in batches) < 20
+    assert len(searched) == len({*searched})
+
+
+def test_batches_that_fill_the_queue_leave_room_for_single_queries(monkeypatch):
+    monkeypatch.setattr("memsearcher.retrieval.batcher.MAX_WAITING", 2)
+    batcher, _ = make_batcher()
+
+    async def ask():
+        return await asyncio.gather(
+            *(batcher.find(list(own), 1) for own in ("ab", "cd", *"efg")), return_exceptions=True
+        )
+
+    assert [isinstance(outcome, Busy) for outcome in asyncio.run(ask())] == [False, True, False, False, True]

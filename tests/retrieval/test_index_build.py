@@ -16,7 +16,8 @@ from transformers import AutoModel, AutoTokenizer, BertModel
 
 from memsearcher.datasets.corpus import read_corpus
 from memsearcher.datasets.documents import PASSAGE_CHARS
-from memsearcher.retrieval.encoder import Encoder, EncoderSettings, similar_lengths
+from memsearcher.retrieval.encoder import Encoder, similar_lengths
+from memsearcher.retrieval.encoder_settings import EncoderSettings
 from memsearcher.retrieval.index import Index
 from memsearcher.retrieval.store import PassageStore
 from memsearcher.utils.errors import UserError
@@ -193,6 +194,7 @@ def test_an_encoder_or_a_linked_corpus_that_has_changed_is_refused(tmp_path, cli
     write_encoder(tmp_path / "encoder")
     (corpus := tmp_path / "c.jsonl").write_text("".join(reversed(corpus.read_text().splitlines(keepends=True))))
     assert "has changed" in refusal()
+    corpus.write_text("".join(reversed(corpus.read_text().splitlines(keepends=True))))
     for name, told in (("encoder/model.safetensors", "weights in"), ("index/offsets.npy", "is damaged")):
         (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:200])
         assert told in refusal()

@@ -13,7 +13,7 @@ from support.retrieval import post, write_encoder, write_nonsense
 from support.servers import scripted_server
 from support.world import PASSAGES
 
-from memsearcher.retrieval.client import SearchClient
+from memsearcher.retrieval.client import SearchClient, check_retriever
 from memsearcher.retrieval.embedded import embedded_retriever
 from memsearcher.retrieval.index import Index
 from memsearcher.retrieval.server import create_app
@@ -94,6 +94,38 @@ def test_search_r1_s_route(retriever_url):
     assert hit == {"document": oslo, "score": hit["score"]} and hit["score"] > 0
 
 
+def test_skyrl_s_one_query(retriever_url):
+    url = f"{retriever_url}/retrieve"
+    assert post(url, {"query": "Norway", "topk": 3}) == {"result": [[vars(PASSAGES[2])]]}
+    assert post(url, {"query": "Norway", "return_scores": True})["result"][0][0]["document"] == vars(PASSAGES[2])
+    assert post(url, {"topk": 3}) == 422
+    assert search(url) == [PASSAGES[2]]
+
+
+@pytest.mark.parametrize("field", ["queries", "query"])
+@pytest.mark.parametrize("kept", [("id", "contents"), ("contents",)])
+def test_a_search_r1_server_is_a_retriever(field, kept):
+    async def handler(request):
+        if request.path != "/retrieve":
+            return web.Response(status=404)
+        bodies.append(await request.json())
+        return web.json_response({"result": [[{"document": {k: vars(PASSAGES[2])[k] for k in kept}, "score": 1}]]})
+
+    bodies = []
+    with scripted_server(handler) as url:
+        (found,) = search(f"{url}/retrieve/")
+        assert found.contents == PASSAGES[2].contents and (found.id == PASSAGES[2].id) is ("id" in kept)
+        assert check_retriever(f"{url}/retrieve") == {"url": url}
+        with pytest.raises(ServiceError, match="ends in /retrieve"):
+            search(url)
+    assert bodies[0][field] == {"queries": ["Oslo"], "query": "Oslo"}[field] and bodies[0]["topk"] == 1
+
+
+def test_with_no_key_only_this_machine_s_names_are_served(retriever_url):
+    assert post(f"{retriever_url}/search", {"query": "Norway"}, Host="elsewhere.example") == 400
+    assert post(f"{retriever_url}/search", {"query": "Norway"}, Host="localhost:1") == [vars(PASSAGES[2])]
+
+
 @pytest.fixture
 def client(index):
     with TestClient(create_app(Index(index))) as client:
@@ -139,8 +171,8 @@ def test_metrics_count_queries_and_a_full_queue_asks_for_a_pause(client, monkeyp
 
 
 def test_health_answers_while_a_search_is_stuck(index, monkeypatch):
-    entered, release = threading.Event(), threading.Event()
-    monkeypatch.setattr(Index, "search", lambda *_: (entered.set(), release.wait(60), [[]])[-1])
+    entered, release, rank = threading.Event(), threading.Event(), Index.rank
+    monkeypatch.setattr(Index, "rank", lambda *given: (entered.set(), release.wait(60), rank(*given))[-1])
     with TestClient(create_app(Index(index))) as client, ThreadPoolExecutor(1) as pool:
         stuck = pool.submit(client.post, "/search", json={"query": "Oslo"})
         assert entered.wait(60) and client.get("/health").json()["status"] == "healthy" and not stuck.done()

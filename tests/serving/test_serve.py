@@ -106,6 +106,17 @@ def test_refusals_and_faults_are_errors_that_the_client_reads(client, content, o
     assert refusal.value.status_code == status
 
 
+def test_a_megabyte_of_empty_messages_is_refused_unparsed_and_the_key_comes_first(client):
+    def refusal(body, **headers):
+        with closing(http.client.HTTPConnection(client.base_url.host, client.base_url.port)) as connection:
+            connection.request("POST", ROUTE, body, {"Content-Type": "application/json", **headers})
+            return (reply := connection.getresponse()).status, json.load(reply)["error"]["message"]
+
+    status, message = refusal('{"messages":[' + "{}," * 340_000 + "{}]}", Authorization="bearer secret")
+    assert status == 400 and "20,000 JSON values" in message
+    assert refusal("{")[0] == 401
+
+
 def test_a_fault_in_a_stream_is_an_error_and_no_answer(client):
     with pytest.raises(openai.APIError, match="model server"):
         list(ask(client, "broken", stream=True))

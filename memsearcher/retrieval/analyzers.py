@@ -1,0 +1,57 @@
+"""From text to BM25's terms. An index is searched by the analyzer that built it, so a released one never changes."""
+
+import itertools
+import re
+import unicodedata
+from collections.abc import Callable
+
+import regex
+from bm25s.stopwords import STOPWORDS_EN
+
+Analyzer = Callable[[str, bool], list[str]]  # Of a text, and whether it is a query.
+
+_STOP_WORDS = frozenset(STOPWORDS_EN)
+
+# Chinese, Japanese, and Thai and its neighbours put no spaces between words. Korean puts none before its particles.
+_UNSPACED = r"[[\p{L}\p{Nl}]&&[\p{scx=Han}\p{scx=Hira}\p{scx=Kana}\p{Hangul}\p{Line_Break=SA}]]"
+_RUN = regex.compile(rf"(?V1)((?:{_UNSPACED}\p{{M}}*)+)|((?:[[\p{{L}}\p{{N}}_]--{_UNSPACED}]\p{{M}}*)+)")
+_CHARACTER = regex.compile(r".\p{M}*")
+_SYMBOL = regex.compile(r"(?V1)[\p{So}--\p{Han}]|\u200b|(?<=\p{Arabic})\u200c")  # NFKC would join ™ to its word.
+_INVISIBLE = regex.compile(r"[\p{Cf}\p{Variation_Selector}\u0640]")  # And the stroke that stretches Arabic words.
+_EXCESS_MARKS = regex.compile(r"([\p{M}\uff9e\uff9f]{30})[\p{M}\uff9e\uff9f]+")  # Normalising them is quadratic.
+# Marks that writers leave out at will. The vowel signs of Indic scripts are not among them, nor is the breve of й.
+_ACCENT = regex.compile(r"(?V1)(?!(?<=\p{Cyrillic})\u0306)[\p{Mn}&&[\p{Inherited}\p{Hebrew}\p{Arabic}]]")
+_PLAIN_LETTERS = str.maketrans(dict(zip("łøđðħŧıæœþیىک", [*"loddhti", "ae", "oe", "th", *"ييك"], strict=True)))
+
+
+def simple(text: str, is_query: bool) -> list[str]:
+    return [word for word in re.findall(r"\w+", text.lower()) if word not in _STOP_WORDS]
+
+
+def multilingual(text: str, is_query: bool) -> list[str]:
+    """A word counts without its accents and also with them, so the spelling of the query ranks first."""
+    if text.isascii():
+        return simple(text, is_query)
+    text = _EXCESS_MARKS.sub(r"\1", _INVISIBLE.sub("", _SYMBOL.sub(" ", text)))
+    text = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
+    terms: list[str] = []
+    for unspaced, word in _RUN.findall(text):
+        if unspaced:
+            terms += _bigrams(_CHARACTER.findall(unspaced), is_query)
+        else:
+            terms += [word] if word.isascii() else dict.fromkeys((word, _unaccented(word)))
+    return [term for term in terms if term not in _STOP_WORDS]
+
+
+def _bigrams(characters: list[str], is_query: bool) -> list[str]:
+    """Passages keep their single characters too, for a query of one."""
+    pairs = list(map("".join, itertools.pairwise(characters)))
+    return (pairs or characters) if is_query else pairs + characters
+
+
+def _unaccented(word: str) -> str:
+    return unicodedata.normalize("NFC", _ACCENT.sub("", unicodedata.normalize("NFD", word))).translate(_PLAIN_LETTERS)
+
+
+ANALYZERS: dict[str | None, Analyzer] = {None: simple, "multilingual": multilingual}  # By the name in `index.json`.
+DEFAULT_ANALYZER = "multilingual"

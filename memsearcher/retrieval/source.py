@@ -1,0 +1,55 @@
+"""An index that a training run builds for itself, and whether its corpus has been edited since."""
+
+import hashlib
+import itertools
+import json
+import logging
+import shutil
+from pathlib import Path
+
+from memsearcher.datasets.corpus import read_corpus
+from memsearcher.retrieval.open_file import OpenFile
+from memsearcher.retrieval.store import OFFSETS, PassageStore
+from memsearcher.utils.files import read_record, visible_files, write_record
+
+log = logging.getLogger(__name__)
+
+_SOURCE = "source.json"
+
+
+def is_current(folder: Path, corpus: Path) -> bool:
+    """Whether `folder` indexes the corpus as it is now.
+
+    Files that were not touched are not read again: another release might read them a little differently.
+    """
+    if not folder.exists():
+        return False
+    if (folder / _SOURCE).is_file():
+        untouched = read_record(folder / _SOURCE).get("corpus_sha256") == _sha256(corpus)
+    else:
+        paths = {corpus, *(files := _files(corpus)), *(file.parent for file in files if file != corpus)}
+        untouched = max(path.stat().st_ctime_ns for path in paths) < (folder / OFFSETS).stat().st_mtime_ns
+    return untouched or all(old == new for old, new in itertools.zip_longest(PassageStore(folder), read_corpus(corpus)))
+
+
+def ensure_index(corpus: Path, folder: Path, encoder: str, vectors: Path | None) -> None:
+    """Build it, unless it is current."""
+    if is_current(folder, corpus):
+        return
+    from memsearcher.retrieval.build import build_index
+
+    if folder.exists():
+        log.info("%s has changed, so it is indexed again.", corpus)
+        shutil.rmtree(folder)
+    sha256 = _sha256(corpus)
+    build_index(corpus, folder, encoder, vectors)
+    write_record(folder / _SOURCE, {"corpus_sha256": sha256})
+
+
+def _files(corpus: Path) -> list[Path]:
+    return visible_files(corpus) if corpus.is_dir() else [corpus]
+
+
+def _sha256(corpus: Path) -> str:
+    hashes = [(str(file.relative_to(corpus)), OpenFile(file).sha256()) for file in _files(corpus)]
+    return hashlib.sha256(json.dumps(hashes).encode()).hexdigest()

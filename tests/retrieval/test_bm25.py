@@ -1,0 +1,76 @@
+import json
+import shutil
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.commands import ROOT, write_jsonl
+
+from memsearcher.retrieval.analyzers import multilingual
+from memsearcher.retrieval.build import build_index
+from memsearcher.retrieval.index import Index
+from memsearcher.retrieval.manifest import Manifest
+
+# A passage, and the queries that find it alone.
+FOUND_BY = {
+    "他去年搬到北京工作。": ["北京", "搬", "谁在北京"],
+    "昨日東京でコーヒーを飲んだ": ["東京", "コーヒー", "ｺｰﾋｰ"],
+    "친구가 서울에서 산다": ["서울", "서울은"],
+    "ฉันชอบเชียงใหม่มาก": ["เชียงใหม่"],
+    "先安装vLLM再运行2048次": ["vLLM", "ｖｌｌｍ", "2048"],  # noqa: RUF001
+    "Beyoncé sang": ["Beyonce", "BEYONCÉ", "Beyonce\u0301"],
+    "Trams of Zu\u0308rich": ["Zürich", "zurich"],
+    "İstanbul, Diyarbakır": ["istanbul", "ISTANBUL", "diyarbakir"],  # noqa: RUF001
+    "A \ufb01nal hy\u00adphen in Windows™": ["final", "hyphen", "windows"],
+    "Wałęsa, Tromsø, Große": ["walesa", "tromso", "grosse"],
+    "दाल": ["दाल"],
+    "दिल": ["दिल"],
+    "Ёлка мой": ["елка", "МОЙ"],
+    "мои": ["мои"],
+    "Αθήνας": ["ΑΘΗΝΑΣ"],
+    "مُحَمَّد أحمد": ["محمد", "احمد"],
+    "שָׁלוֹם": ["שלום"],
+    "Du thé": ["thé"],
+}
+
+
+def index_of(folder, texts):
+    build_index(write_jsonl(folder / "c.jsonl", ({"contents": text} for text in texts)), folder / "index")
+    return Index(folder / "index")
+
+
+def found(index, query):
+    return [passage.contents for passage, _ in index.search([query], 10)[0]]
+
+
+def test_words_are_found_in_every_script_and_without_their_accents(tmp_path):
+    index = index_of(tmp_path, FOUND_BY)
+    expected = {query: [text] for text, queries in FOUND_BY.items() for query in queries} | {"南京": [], "दल": []}
+    assert {query: found(index, query) for query in expected} == expected
+
+
+def test_the_query_s_own_accents_rank_first(tmp_path):
+    index = index_of(tmp_path, texts := ["ma", "má", "mà"])
+    assert [found(index, text)[0] for text in texts] == texts and len(found(index, "ma")) == 3
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=100)
+@given(st.text("".join(FOUND_BY) + "\u200c\u200b\ufe0f\u3099\uff9e_ "))
+def test_a_text_has_every_term_that_it_has_as_a_query(text):
+    assert {*multilingual(text, True)} <= {*multilingual(text, False)} - {""}
+
+
+def test_a_stored_index_keeps_its_rule_and_its_description():
+    folder = ROOT / "tests/stored/second/run"
+    index = Index(folder / "index")
+    assert found(index, "Zürich") and not found(index, "Zurich")
+    recorded = json.loads((folder / "eval/after/settings.json").read_text())["retriever"]
+    assert index.description == Manifest.load(folder / "index").describe() == recorded
+
+
+@pytest.mark.parametrize("share", [0, 0.5, 0.99])
+def test_a_cut_file_is_named(tmp_path, index, cli, share):
+    for file in (index / "bm25").iterdir():
+        copy = shutil.copytree(index, tmp_path / file.name)
+        (copy / "bm25" / file.name).write_bytes(file.read_bytes()[: int(file.stat().st_size * share)])
+        assert "bm25 is missing or damaged" in cli("index", "serve", copy, "--port", 0).refusal()
