@@ -33,7 +33,7 @@ class PackedBert:
             position_ids=torch.cat([torch.arange(length) for length in lengths])[None],
             runs=[(len(list(equal)), length) for length, equal in itertools.groupby(lengths)],
         ).last_hidden_state[0]
-        return states.float().split(lengths)
+        return torch.split(states.float(), lengths)
 
 
 class _PrepackedLinear(torch.nn.Module):

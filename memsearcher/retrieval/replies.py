@@ -13,11 +13,11 @@ from starlette.types import Receive, Scope, Send
 from memsearcher.utils.http_server import STALL_SECONDS
 
 _CHUNK_CHARS = 2**16
-_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=lambda part: part())
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 
 
 class Reply(Response):
-    """`content` gives JSON values, of which any part may be a function that gives that part.
+    """`content` gives lists, dicts and iterators, whose leaves are functions that give JSON values.
 
     Replies take turns on the `reader` thread, a chunk each, and `check` passes each chunk before it is sent.
     """
@@ -30,7 +30,7 @@ class Reply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with self._content as content:
-            pieces, loop = _ENCODER.iterencode(content), asyncio.get_running_loop()
+            pieces, loop = _pieces(content), asyncio.get_running_loop()
             chunk, more = await loop.run_in_executor(self._reader, self._next_chunk, pieces)
             headers = [(b"content-type", b"application/json"), *[(b"content-length", b"%d" % len(chunk))] * (not more)]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -50,3 +50,16 @@ class Reply(Response):
                 break
         self._check()
         return "".join(taken).encode(), size >= _CHUNK_CHARS
+
+
+def _pieces(part: Any) -> Iterator[str]:
+    """`iterencode` would do, but it is slower: it encodes each leaf in Python."""
+    if callable(part):
+        yield _ENCODER.encode(part())
+        return
+    is_dict = isinstance(part, dict)
+    yield "{" if is_dict else "["
+    for number, item in enumerate(part):
+        yield "," * bool(number) + (f"{_ENCODER.encode(item)}:" if is_dict else "")
+        yield from _pieces(part[item] if is_dict else item)
+    yield "}" if is_dict else "]"

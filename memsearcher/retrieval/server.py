@@ -74,17 +74,20 @@ class _Searches:
             raise HTTPException(422, f"A request may ask for {MAX_PASSAGES:,} passages in all. Split it.")
         return Reply(self._content(queries, top_n, shape), self._store.check, self._reader)
 
-    def passages(self, hits: Ranking) -> Callable[[], list[Any]]:
-        return lambda: [partial(self._passage, row) for row in hits["row"].tolist()]
+    def passages(self, hits: Ranking) -> Any:
+        return (partial(self._passage, row) for row in hits["row"])
 
-    def scores(self, hits: Ranking) -> Callable[[], list[Any]]:
+    def scores(self, hits: Ranking) -> Any:
         return hits["score"].tolist
 
-    def documents(self, hits: Ranking) -> Callable[[], list[Any]]:
-        return lambda: [{"document": partial(self._passage, row), "score": score} for row, score in hits.tolist()]
+    def documents(self, hits: Ranking) -> Any:
+        return (partial(self._document, hit) for hit in hits)
 
     def _passage(self, row: int) -> dict[str, str]:
         return vars(self._store[row])
+
+    def _document(self, hit: Any) -> dict[str, Any]:
+        return {"document": self._passage(hit["row"]), "score": float(hit["score"])}
 
     @asynccontextmanager
     async def _content(
@@ -107,7 +110,7 @@ class _Searches:
 
 
 def create_app(index: Index, cache_mb: int = 64) -> FastAPI:
-    app, routes = new_app("MemSearcher retriever", MAX_BODY_BYTES), guarded_routes(KEY_VARIABLE, MAX_BODY_BYTES)
+    app, routes = new_app("MemSearcher retriever"), guarded_routes(KEY_VARIABLE, MAX_BODY_BYTES)
     searches = _Searches(index, cache_mb, metrics := Metrics())
 
     def as_the_authors(queries: list[str], options: _Options, pick: Callable[[list[Any]], Any]) -> Response:

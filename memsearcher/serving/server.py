@@ -27,7 +27,7 @@ MAX_QUESTION_CHARS, MAX_BODY_BYTES = 10_000, 2**20
 
 
 def create_app(agent: AsyncMemSearcher, concurrency: int) -> FastAPI:
-    app, routes = new_app("MemSearcher", MAX_BODY_BYTES), guarded_routes(KEY_VARIABLE, MAX_BODY_BYTES)
+    app, routes = new_app("MemSearcher"), guarded_routes(KEY_VARIABLE, MAX_BODY_BYTES)
     html = page("MemSearcher", "ask", {"needs_key": bool(api_key(KEY_VARIABLE))})
     in_progress: set[Completion] = set()
 

@@ -43,11 +43,9 @@ def listen(host: str, port: int) -> socket.socket:
         raise UserError(f"Cannot listen on {host}:{port} ({error}). Try another --port.") from error
 
 
-def new_app(title: str, max_body_bytes: int) -> FastAPI:
+def new_app(title: str) -> FastAPI:
     # The interactive docs are off because their page loads scripts from the internet.
-    app = FastAPI(title=title, version=__version__, docs_url=None, redoc_url=None)
-    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=max_body_bytes)
-    return app
+    return FastAPI(title=title, version=__version__, docs_url=None, redoc_url=None)
 
 
 def guarded_routes(key_variable: str, max_body_bytes: int) -> APIRouter:
@@ -62,10 +60,12 @@ def guarded_routes(key_variable: str, max_body_bytes: int) -> APIRouter:
                 advice = f"This server needs its key. Set {key_variable} to it, or send it as a bearer token"
                 raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
             size = max_body_bytes if "Transfer-Encoding" in headers else int(headers.get("Content-Length", 0))
+            if size > max_body_bytes:
+                raise HTTPException(413, f"A request's body may have {max_body_bytes // 2**20} MiB. Send less.")
             with suppress(asyncio.CancelledError, ClientDisconnect):  # A traceback would be logged for each request.
                 # A large body waits for its turn unread, and so takes no memory.
-                async with large_bodies if _SMALL_BODY_BYTES < size <= max_body_bytes else nullcontext():
-                    await super().handle(scope, receive, send)
+                async with large_bodies if size > _SMALL_BODY_BYTES else nullcontext():
+                    await RequestBodyLimitMiddleware(super().handle, max_body_bytes)(scope, receive, send)
 
         def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
             handler = super().get_route_handler()

@@ -1,8 +1,9 @@
 import os
+import shutil
 
 import pytest
 from starlette.testclient import TestClient
-from support.commands import write_jsonl
+from support.commands import ROOT, write_jsonl
 from support.retrieval import write_encoder, write_nonsense
 
 from memsearcher.retrieval import open_file
@@ -87,3 +88,9 @@ def test_an_untouched_folder_of_documents_is_not_read_again(tmp_path, monkeypatc
     (corpus / "Lima.txt").unlink()
     os.utime(folder / "offsets.npy", ns=(0, corpus.stat().st_ctime_ns))
     assert not is_current(folder, corpus)
+
+
+@pytest.mark.parametrize("release", ["first", "second"])
+def test_a_stored_run_s_index_is_current_though_its_corpus_is_a_later_copy(tmp_path, release):
+    run = ROOT / "tests/stored" / release / "run"
+    assert is_current(run / "index", shutil.copy(run / "corpus.jsonl", tmp_path / "corpus.jsonl"))

@@ -83,7 +83,7 @@ def test_the_config_takes_those_of_its_cards_that_are_there(serve, built, keys, 
 def test_the_config_serves_from_the_cpu_when_it_must_and_says_why(serve, cli, free, keys, why):
     cli("index", "compress", serve.folder).ok()
     seen = serve(free, retrieval_use_fp16=True, **keys)
-    assert why in seen.run.ok().err and "compact index on the CPU" in seen.run.err and not seen.cards
+    assert why in seen.run.ok().err and "IVF-PQ index on the CPU" in seen.run.err and not seen.cards
     assert "query_precision" not in seen.index.description and len(seen.index.search(["abcd"], 3)[0]) == 3
 
 

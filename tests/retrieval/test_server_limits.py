@@ -108,6 +108,11 @@ def test_only_eight_large_bodies_are_read_at_once_and_a_stalled_one_loses_its_pl
     asyncio.run(ask())
 
 
+def test_a_body_of_no_declared_length_has_the_same_limit(index):
+    with TestClient(create_app(Index(index))) as client:
+        assert client.post("/search", content=iter([b" " * 2**20] * 9), headers=JSON).status_code == 413
+
+
 def test_a_stopping_server_does_not_wait_for_the_rest_of_a_body(index, monkeypatch, capfd):
     monkeypatch.setattr("memsearcher.utils.http_server._SHUTDOWN_SECONDS", 0.1)
     monkeypatch.setattr("memsearcher.utils.http_server.STALL_SECONDS", 600)

@@ -92,7 +92,7 @@ def test_the_last_user_message_is_answered_whole_and_in_a_stream(client):
     [
         (" ", {}, 400, "must be a question"),
         ("q" * 10_001, {}, 400, "10,000 characters"),
-        ("q" * 2**20, {}, 413, "413"),
+        ("q" * 2**20, {}, 413, "1 MiB"),
         ([{"type": "image_url", "image_url": {"url": "x"}}], {}, 400, "in text"),
         (QUESTION, {"n": 2}, 400, "body.n"),
         (QUESTION, {"extra_headers": {"Authorization": "Bearer wrong"}}, 401, "key"),
