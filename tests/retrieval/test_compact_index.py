@@ -45,7 +45,7 @@ def test_the_printed_recall_is_that_of_the_served_index(folder, cli, tmp_path):
     found, exact = (Index(folder, SearchOptions(exact=own)).search(queries, 5) for own in (False, True))
     shared = sum(len(dict(a).keys() & dict(b).keys()) for a, b in zip(found, exact, strict=True))
     assert json.loads(told.out)["recall_at_5"] == pytest.approx(shared / 250) and shared < 245
-    assert "--probes above 1" in told.err
+    assert "--probes (nprobe) above 1" in told.err
     (few,) = Index(folder).search(["abcd"], 1000)  # One list holds fewer, and nothing pads the rest.
     assert 0 < len(few) == len(dict(few)) < 1000
 
