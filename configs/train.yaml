@@ -34,7 +34,7 @@ retriever:            # The first of url, index and corpus that is set is used.
   url: null           # A running search server.
   index: null         # An index folder, served on loopback for the length of the run.
   corpus: null        # A corpus, first indexed into save_path/index with the next two settings.
-  encoder: bm25       # Or an E5 model.
+  encoder: bm25       # Or an embedding model.
   vectors: null       # That encoder's ready-made FAISS flat index over the corpus.
 
 cluster:

@@ -14,7 +14,8 @@ from memsearcher.utils.text import printable
 _OPEN_FILES = 10_000
 _EXTRA_MODULES = {
     *("torch", "transformers", "tokenizers", "safetensors", "jinja2"),
-    *("faiss", "bm25s", "fastapi", "starlette", "uvicorn", "cachetools", "prometheus_client", "ray", "tensorboard"),
+    *("faiss", "bm25s", "fastapi", "starlette", "uvicorn", "cachetools", "prometheus_client", "regex"),
+    *("ray", "tensorboard"),
 }
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from memsearcher.retrieval.embedded import embedded_retriever
 from memsearcher.retrieval.searchers import describe
+from memsearcher.retrieval.source import ensure_index
 from memsearcher.training.checks.preflight import Checks, describe_nodes
 from memsearcher.training.config import Config
 from memsearcher.training.generated_inputs import generate_inputs
@@ -60,8 +61,6 @@ def prepare(config: Config, samples: bool = True) -> Iterator[Setup]:
 def _index_folder(config: Config) -> Path:
     settings = config.retriever
     folder = settings.index or config.save_path / INDEX
-    if settings.corpus and not folder.exists():
-        from memsearcher.retrieval.build import build_index
-
-        build_index(settings.corpus, folder, settings.encoder, settings.vectors)
+    if settings.corpus and not settings.index:  # The checks have refused a new corpus under old checkpoints.
+        ensure_index(settings.corpus, folder, settings.encoder, settings.vectors)
     return folder

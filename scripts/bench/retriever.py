@@ -38,7 +38,8 @@ from memsearcher.retrieval.build import build_index
 from memsearcher.retrieval.client import SearchClient
 from memsearcher.retrieval.compact import CompactIndex, recall
 from memsearcher.retrieval.compress import bytes_in_memory, compress_index, compress_vectors
-from memsearcher.retrieval.encoder import Encoder, EncoderSettings
+from memsearcher.retrieval.encoder import Encoder
+from memsearcher.retrieval.encoder_settings import EncoderSettings
 from memsearcher.retrieval.manifest import Manifest
 from memsearcher.retrieval.store import PassageStore, copy_passages
 from memsearcher.retrieval.vectors import VECTORS, FlatVectors, Matrix, flat_header

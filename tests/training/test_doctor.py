@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -149,6 +150,19 @@ def test_both_refuse_a_folder_that_is_locked_or_read_only(both, tmp_path, monkey
     access = os.access  # Permissions do not bind root, which CI may be.
     monkeypatch.setattr("os.access", lambda path, mode, **more: path != tmp_path / "run" and access(path, mode, **more))
     assert "can write to" in both()
+
+
+def test_an_edited_corpus_is_indexed_again_unless_it_was_trained_on(both, tmp_path, monkeypatch):
+    def with_corpus(text, *settings):
+        write_jsonl(tmp_path / "corpus.jsonl", [{"contents": text}])
+        return both("retriever.url=null", "retriever.corpus=corpus.jsonl", *settings)
+
+    monkeypatch.setattr("memsearcher.training.prepare.embedded_retriever", nullcontext)
+    passages = tmp_path / "run/index/passages.jsonl"
+    assert with_corpus("Oslo") is with_corpus("Lima") is None and "Lima" in passages.read_text()
+    shutil.copytree(ROOT / "tests/stored/second/run/global_step_1/actor", tmp_path / "run/global_step_1/actor")
+    assert "corpus.jsonl has changed" in with_corpus("Bern") and "Lima" in passages.read_text()
+    assert with_corpus("Bern", "allow_changes=true") is None and "Bern" in passages.read_text()
 
 
 def test_both_refuse_what_contradicts_the_checkpoints(both, checkpoint):

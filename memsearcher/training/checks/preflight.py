@@ -24,6 +24,7 @@ from memsearcher.learner.export import is_merged
 from memsearcher.original.prompts import with_imported_texts
 from memsearcher.retrieval.client import check_retriever
 from memsearcher.retrieval.manifest import Manifest
+from memsearcher.retrieval.source import is_current
 from memsearcher.training.batches import Batches
 from memsearcher.training.checkpoint_manager import stored_progress
 from memsearcher.training.checks.nodes import Node, inspect_cluster, inspect_this_node
@@ -142,7 +143,13 @@ class Checks:
         if settings.corpus and not settings.index:
             _must_exist([settings.corpus], "retriever.corpus to your passages")
             _must_exist([settings.vectors] if settings.vectors else [], "retriever.vectors=null to encode the corpus")
-            if not (self._keeps_index and built.exists()):
+            kept = self._keeps_index and built.exists()
+            if not (kept and is_current(built, settings.corpus)):
+                if kept and saved_steps(self._config.save_path) and not self._config.allow_changes:
+                    raise UserError(
+                        f"{settings.corpus} has changed since {self._config.save_path} was trained on it. "
+                        "Restore it, set another save_path, or set allow_changes=true to index it again and go on."
+                    )
                 next(iter(read_corpus(settings.corpus)), None)  # The rest is read when it is indexed.
                 return "the run indexes the corpus, and serves it"
         self._passages_sha256 = Manifest.load(settings.index or built).passages_sha256
