@@ -2,11 +2,13 @@
 
 import logging
 import re
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from memsearcher.cli.arguments import add_command, add_group
+from memsearcher.datasets.columns import ReadOptions
 from memsearcher.utils.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -14,9 +16,10 @@ log = logging.getLogger(__name__)
 
 def add_commands(subcommands: Any) -> None:
     actions = add_group(subcommands, "data", "convert or download question files")
-    add = add_command(actions, "convert", "any question file to JSON Lines", data_convert).add_argument
-    add("file", type=Path, metavar="FILE")
-    add("--output", required=True, type=Path, metavar="OUT.jsonl")
+    command = add_command(actions, "convert", "any question file to JSON Lines", data_convert)
+    command.add_argument("file", type=Path, metavar="FILE")
+    command.add_argument("--output", required=True, type=Path, metavar="OUT.jsonl")
+    add_read_options(command, "question", "answer")
 
     add = add_command(actions, "prepare", "make the paper's training file", data_prepare).add_argument
     add("--data_sources", default="nq,hotpotqa", help="FlashRAG's datasets; default: %(default)s")
@@ -29,10 +32,23 @@ def add_commands(subcommands: Any) -> None:
     command.add_argument("--from", dest="file", type=Path, help="their memsearcher.py; default: download it")
 
 
+def add_read_options(command: ArgumentParser, *columns: str) -> None:
+    add = command.add_argument_group("for a file whose encoding or columns are not recognised").add_argument
+    add("--encoding", help="such as cp1252, cp1251 or gb18030; default: Unicode, or else a guess")
+    for column in (*columns, "id"):
+        action, more = ("append", "; may be repeated") if column == "answer" else ("store", "")
+        add(f"--{column}-column", action=action, metavar="NAME", help=f"the column that holds the {column}{more}")
+
+
+def read_options(arguments: Namespace) -> ReadOptions:
+    return ReadOptions(**{field.name: getattr(arguments, field.name, None) for field in fields(ReadOptions)})
+
+
 def data_convert(arguments: Namespace) -> None:
     from memsearcher.datasets.convert import write_jsonl
 
-    log.info("Wrote %d questions to %s", write_jsonl(arguments.file, arguments.output), arguments.output)
+    count = write_jsonl(arguments.file, arguments.output, read_options(arguments))
+    log.info("Wrote %d questions to %s", count, arguments.output)
 
 
 def data_prepare(arguments: Namespace) -> None:

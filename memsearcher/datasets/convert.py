@@ -1,24 +1,31 @@
 """Writing question files: FlashRAG's JSON Lines, and the Parquet that the authors train on."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
+from memsearcher.datasets.columns import NO_OPTIONS, ReadOptions
 from memsearcher.datasets.questions import stream_questions
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.files import json_line, replacing
 from memsearcher.utils.text import encodable
 
 
-def write_jsonl(file: Path, output: Path) -> int:
+def write_jsonl(file: Path, output: Path, options: ReadOptions = NO_OPTIONS) -> int:
     """Returns the number of questions."""
     _refuse_to_overwrite(file, output)
     count = 0
     with replacing(output) as partial, partial.open("w") as lines:
-        for question in stream_questions(file):
+        for question in stream_questions(file, options):
             row: dict[str, object] = {"id": question.id, "question": question.text}
             row["golden_answers"] = question.golden_answers
+            metadata = {
+                key: own for key, own in question.metadata.items() if (key, own) != ("data_source", question.source)
+            }
             if question.supporting_titles:
-                row["metadata"] = {"supporting_titles": question.supporting_titles}
+                metadata["supporting_titles"] = question.supporting_titles
+            if metadata:
+                row["metadata"] = json.loads(json_line(metadata), parse_constant=lambda _: None)  # JSON has no NaN.
             if question.source:
                 row["data_source"] = question.source
             lines.write(json_line(row))
@@ -54,4 +61,4 @@ def write_training_parquet(files: Mapping[Path, str], output: Path) -> int:
 
 def _refuse_to_overwrite(file: Path, output: Path) -> None:
     if output.exists() and file.exists() and output.samefile(file):
-        raise UserError(f"{output} is the input, whose other fields would be lost. Choose another --output.")
+        raise UserError(f"{output} is the input. Choose another --output.")

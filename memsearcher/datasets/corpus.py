@@ -5,30 +5,45 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from memsearcher.agent.trajectory import Passage
+from memsearcher.datasets import columns
+from memsearcher.datasets.columns import NO_OPTIONS, Cell, ReadOptions, Row, as_text, choose_column
 from memsearcher.datasets.documents import read_documents
-from memsearcher.datasets.formats.cells import as_text
 from memsearcher.datasets.rows import read_rows
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.text import encodable
 
 log = logging.getLogger(__name__)
 
-_COLUMNS = ("contents", "text")
 
-
-def read_corpus(path: Path) -> Iterator[Passage]:
+def read_corpus(path: Path, options: ReadOptions = NO_OPTIONS) -> Iterator[Passage]:
     """Stream the passages in file order. A bad row is an error: skipping it would shift rows against an index."""
     number, blank = -1, 0
-    for number, (place, row) in enumerate(read_documents(path) if path.is_dir() else read_rows(path, _COLUMNS)):
-        contents = as_text(row.get("contents"))
-        if contents is None and (text := as_text(row.get("text"))) is not None:
-            contents = f'"{" ".join((as_text(row.get("title")) or "").split())}"\n{text}'
-        if contents is None:
-            advice = "This is a question file; give the corpus." if "question" in row else "Add it."
-            raise UserError(f"{place} has no text under 'contents' or 'text' (its keys: {', '.join(row)}). {advice}")
-        passage_id = as_text(row.get("id", row.get("_id"))) or str(number)
-        yield (passage := Passage(encodable(passage_id), encodable(contents)))
+    wanted = (*columns.TEXT_COLUMNS, *options.columns)
+    rows = read_documents(path, options.encoding) if path.is_dir() else read_rows(path, wanted, options.encoding)
+    for number, (place, row) in enumerate(rows):
+        name = choose_column(row, options.text_column, columns.TEXT_COLUMNS, place)
+        if (contents := _text(row, name)) is None:
+            hint = " This is a question file; give the corpus." * ("question" in row)
+            raise UserError(f"{place} has no text under '{name}'{columns.advice(row, wanted)}{hint}")
+        title = _text(row, choose_column(row, options.title_column, ("title",), place)) or ""
+        if name != "contents" or lacks_title(contents, title):
+            contents = f'"{" ".join(title.split())}"\n{contents}'
+        passage_id = _text(row, choose_column(row, options.id_column, columns.PASSAGE_ID_COLUMNS, place))
+        yield (passage := Passage(encodable(passage_id or str(number)), encodable(contents)))
         if not passage.text.strip() and (blank := blank + 1) == 1:
             log.warning("%s has no text. It is kept, as any others are, so that the rows do not shift.", place)
     if number < 0:
         raise UserError(f"{path} holds no passages. Give a file with an id and contents on each row.")
+
+
+def lacks_title(contents: str, title: str) -> bool:
+    """Whether `contents` starts with other words than the title that stands beside it."""
+    if not (title := " ".join(title.replace('"', "").split())):
+        return False
+    start = " ".join(contents[: 2 * len(title) + 20].replace('"', "").split())
+    return not start.startswith(title) or start[len(title) :][:1].isalnum()
+
+
+def _text(row: Row, name: str) -> str | None:
+    text = as_text(value := row.get(name))
+    return text.strip(" ") if text and isinstance(value, Cell) else text

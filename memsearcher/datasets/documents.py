@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
-from memsearcher.datasets.formats.text import DAMAGE, damaged, decoded, numbered_lines, open_text
+from memsearcher.datasets.formats.text import read_lines
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.files import visible_files
 
@@ -13,45 +13,44 @@ PASSAGE_CHARS = 640  # About 100 English words, which fit the encoder's 180 toke
 
 _MARKDOWN = (".md", ".markdown")
 _SUFFIXES = (*_MARKDOWN, ".txt", ".rst")
+# Settings have keys in lower case. Prose between two rules is text.
+_FRONT_MATTER = re.compile(
+    r"\A---\n[a-z_][\w-]*:.*\n(?:(?:[\w-]+:|[ \t#]|- ).*\n|\n(?=[a-z_][\w-]*:|[\s#]|---))*?---\n"
+)
 _CJK = re.compile("[\u2e80-\u9fff\uac00-\ud7af]")
 _CJK_PASSAGE_CHARS = 170  # Each such character is a token.
 
 
-def read_documents(folder: Path) -> Iterator[tuple[str, dict[str, str]]]:
+def read_documents(folder: Path, encoding: str | None = None) -> Iterator[tuple[str, dict[str, str]]]:
     """`(place, row)`. A passage never spans a heading, and its title names the document and the section."""
     files = [file for file in visible_files(folder) if file.suffix.lower() in _SUFFIXES]
     if not files:
         raise UserError(f"{folder} holds no {', '.join(_SUFFIXES)} files. Give a corpus file or another folder.")
     for file in files:
-        try:
-            passages = [(title, text) for title, section in _sections(file) for text in _cut(section)]
-        except DAMAGE as error:
-            raise damaged(file, error) from error
-        for number, (title, text) in enumerate(passages):
+        text = "".join(read_lines(file, encoding))
+        sections = _sections(file.stem, text) if file.suffix.lower() in _MARKDOWN else [(file.stem, text)]
+        for number, (title, text) in enumerate((title, text) for title, section in sections for text in _cut(section)):
             yield str(file), {"id": f"{file.relative_to(folder).as_posix()}#{number}", "title": title, "text": text}
 
 
-def _sections(file: Path) -> Iterator[tuple[str, str]]:
-    with open_text(file) as opened:
-        text = "".join(line for _, line in decoded(file, numbered_lines(file, opened)))
-    document = title = file.stem
-    if file.suffix.lower() not in _MARKDOWN:
-        yield title, text
-        return
-    lines: list[str] = []
-    fence, first = "", True
-    for line in re.sub(r"\A---\n[\w-]+:.*?\n---\n", "", text, flags=re.DOTALL).split("\n"):  # Without front matter.
+def _sections(document: str, text: str) -> list[tuple[str, str]]:
+    """A heading with nothing below it is its section's text, unless it names the document in later titles."""
+    sections: list[tuple[str, str, list[str]]] = [(document, "", [])]
+    fence = ""
+    for line in _FRONT_MATTER.sub("", text).split("\n"):
         if mark := re.match(r"\s*(`{3,}+(?!.*`)|~~~+)", line):
             fence = mark[1] if not fence else "" if mark[1].startswith(fence) else fence
         if fence or not (heading := re.match(r"(#{1,6})\s+(\S.*)", line)):
-            lines.append(line)
+            sections[-1][2].append(line)
             continue
-        yield title, "\n".join(lines)
         name = heading[2].strip()
-        if first and heading[1] == "#":
+        if len(sections) == 1 and heading[1] == "#":
             document = name
-        lines, first, title = [], False, name if name == document else f"{document}: {name}"
-    yield title, "\n".join(lines)
+        sections.append((name if name == document else f"{document}: {name}", name, []))
+    return [
+        (title, "\n".join(lines).strip() or name * (name != document or len(sections) == 2))
+        for title, name, lines in sections
+    ]
 
 
 def _cut(text: str) -> Iterator[str]:

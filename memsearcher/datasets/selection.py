@@ -1,18 +1,23 @@
 """From the files, folders and benchmark names that a user gives, to named datasets that can be streamed."""
 
+import gzip
 import hashlib
+import io
 import itertools
 import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from memsearcher.agent.trajectory import Question
 from memsearcher.datasets.benchmarks import BENCHMARKS, benchmark_file
+from memsearcher.datasets.columns import NO_OPTIONS, ReadOptions
 from memsearcher.datasets.questions import stream_questions
 from memsearcher.utils.errors import UserError
+from memsearcher.utils.files import stamp
+from memsearcher.utils.text import encodable
 
 _SUFFIXES = (".jsonl", ".jsonl.gz", ".parquet", ".json", ".csv", ".tsv", ".xlsx")
 _SPLITS = ("test", "dev")
@@ -20,16 +25,20 @@ _SPLITS = ("test", "dev")
 
 @dataclass(frozen=True)
 class Dataset:
-    """The first `count` questions of a file, or of one `source` in it. They are read anew for each pass."""
+    """The first `count` questions of a file, or of one `source` in it, as they were when it was opened."""
 
     name: str
     file: Path
     source: str | None
     count: int
     sha256: str  # Of the ids, questions and answers, so the same in any format.
+    numbered_sha256: str  # With row numbers for ids, as stored by releases that did not know the id's column.
+    packed: bytes = field(compare=False, repr=False)  # A compressed copy, without the questions' metadata.
 
     def __iter__(self) -> Iterator[Question]:
-        return itertools.islice((q for q in stream_questions(self.file) if self.source in (None, q.source)), self.count)
+        rows = map(json.loads, gzip.GzipFile(fileobj=io.BytesIO(self.packed)))
+        questions = (Question(id, text, tuple(answers), tuple(titles), own) for id, text, answers, titles, own in rows)
+        return itertools.islice((q for q in questions if self.source in (None, q.source)), self.count)
 
 
 def resolve(names: Iterable[str], data_dir: Path) -> list[Path]:
@@ -64,28 +73,39 @@ def question_files(paths: Iterable[Path]) -> list[Path]:
     return files
 
 
-def open_datasets(paths: Iterable[Path], limit: int | None = None) -> list[Dataset]:
+def open_datasets(paths: Iterable[Path], limit: int | None = None, options: ReadOptions = NO_OPTIONS) -> list[Dataset]:
     """Reads every file through once, so that a bad row is found before any work is done."""
     datasets: dict[str, Dataset] = {}
-    for dataset in (dataset for file in question_files(paths) for dataset in _datasets_in(file, limit)):
+    for dataset in (dataset for file in question_files(paths) for dataset in _datasets_in(file, limit, options)):
         earlier = datasets.setdefault(dataset.name.casefold(), dataset)
         if earlier != dataset:
             raise UserError(f"{earlier.file} and {dataset.file} would both be '{dataset.name}'. Rename or drop one.")
     return list(datasets.values())
 
 
-def _datasets_in(file: Path, limit: int | None) -> list[Dataset]:
+def _datasets_in(file: Path, limit: int | None, options: ReadOptions) -> list[Dataset]:
     """One, named by the file's stem or by its folder if the stem is a split's; or one for each benchmark in it."""
     counts: Counter[str | None] = Counter()
-    digests: dict[str | None, hashlib._Hash] = defaultdict(hashlib.sha256)
-    for question in stream_questions(file):
-        for source in (None, question.source if question.source in BENCHMARKS else ""):
-            if counts[source] != limit:
+    digests: dict[str | None, list[hashlib._Hash]] = defaultdict(lambda: [hashlib.sha256(), hashlib.sha256()])
+    before, packed = stamp(file), io.BytesIO()
+    with gzip.open(packed, "wt", compresslevel=1) as copy:
+        for number, q in enumerate(stream_questions(file, options)):
+            sources = [own for own in (None, q.source if q.source in BENCHMARKS else "") if counts[own] != limit]
+            for source in sources:
                 counts[source] += 1
-                digests[source].update(json.dumps([question.id, question.text, question.golden_answers]).encode())
-    stem, folder = Path(file.name.removesuffix(".gz")).stem, file.parent.resolve().name
-    name = (stem in _SPLITS and folder) or stem.strip(".") or "data"
+                for digest, question_id in zip(digests[source], (q.id, str(number)), strict=True):
+                    digest.update(json.dumps([question_id, q.text, q.golden_answers]).encode())
+            if sources:
+                print(json.dumps([q.id, q.text, q.golden_answers, q.supporting_titles, q.source]), file=copy)
+    if stamp(file) != before:
+        raise UserError(f"{file} changed while it was read. Wait until it is written, and run the command again.")
+    stem = Path(re.sub(r"\.(gz|bz2|xz|zst)$", "", file.name)).stem
+    name = encodable((stem in _SPLITS and file.parent.resolve().name) or stem.strip(".") or "data")
     names: dict[str | None, str] = {None: "mean_" if name == "mean" else name}  # Results have a row of that name.
     if len(counts) > 2 and "" not in counts:
         names = {source: source for source in counts if source}
-    return [Dataset(name, file.resolve(), key, counts[key], digests[key].hexdigest()) for key, name in names.items()]
+    hashes = {key: [digest.hexdigest() for digest in digests[key]] for key in names}
+    return [
+        Dataset(name, file.resolve(), key, counts[key], hashes[key][0], hashes[key][1], packed.getvalue())
+        for key, name in names.items()
+    ]

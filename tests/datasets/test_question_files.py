@@ -1,16 +1,15 @@
+import bz2
 import datetime
 import gzip
 import json
+import lzma
 
-import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support.commands import read_jsonl, write_jsonl
+from support.data_files import workbook
 
-from memsearcher.datasets.formats import json_values
 from memsearcher.datasets.formats.text import MAX_ROW_CHARS
 from memsearcher.datasets.questions import read_questions
 from memsearcher.datasets.selection import open_datasets
@@ -40,18 +39,6 @@ def pairs(path):
     return [(question.text, question.golden_answers) for question in read_questions(path)]
 
 
-def workbook(path, *sheets, formats=()):
-    book = openpyxl.Workbook(write_only=False)
-    for rows in sheets:
-        sheet = book.create_sheet()
-        for row in rows:
-            sheet.append(row)
-        for cell, style in dict(formats).items():
-            sheet[cell].number_format = style
-    book.save(path)
-    return path
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("text", [JSONL, json.dumps(ROWS, indent=2), CSV, TSV, SEMICOLONS], ids=range(5))
@@ -64,6 +51,13 @@ def test_text_files_as_people_save_them(tmp_path, text, ending, encoding):
     [
         CSV.encode("cp1252"),
         gzip.compress(CSV.encode()),
+        bz2.compress(JSONL.encode()),
+        lzma.compress(CSV.encode("utf-16")),
+        JSONL.encode("cp1252"),
+        f"```csv\n{CSV}```\n",
+        f"```json\n// Made by hand\n{json.dumps(ROWS)[:-1]},]\n```",
+        json.dumps({"about": {"data": [{}]}, "items": [], "questions": ROWS}),
+        "".join(json.dumps({"examples": [{"a": 1}]} | row) for row in ROWS),
         "Question\n\n" + CSV + CSV.splitlines()[0],
         "\n\n" + JSONL.replace("\n", "\n\n\ufeff").replace("question", "Question").replace('["1969"]', "1969.0"),
         "Questions,2\n" + CSV,
@@ -74,7 +68,7 @@ def test_text_files_as_people_save_them(tmp_path, text, ending, encoding):
         json.dumps([{"query": q, "answer": a[0], "answer_aliases": a} for q, a in CLEAN]),
         json.dumps([{"Question": q, "Answer": {"Value": a[0], "Aliases": a[1:]}} for q, a in CLEAN]),
     ],
-    ids=range(11),
+    ids=range(18),
 )
 def test_other_layouts(tmp_path, content):
     assert read(tmp_path, content) == CLEAN
@@ -111,11 +105,11 @@ def test_numbers_keep_their_spelling(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("cell", "told"), [(datetime.date(1969, 7, 20), "is a date"), ("=1+1", "is a formula"), ("#N/A", "holds the error")]
+    ("cell", "told"), [(0.5, "shows 0.5 in the format '# .*/"), ("=1+1", "is a formula"), ("#N/A", "holds the error")]
 )
 def test_an_answer_cell_whose_text_is_unknown_is_refused(tmp_path, cell, told):
     with pytest.raises(UserError, match=f"row 2: cell B2 {told}"):
-        pairs(workbook(tmp_path / "q.xlsx", [["question", "answer"], ["When?", cell]]))
+        pairs(workbook(tmp_path / "q.xlsx", [["question", "answer"], ["When?", cell]], formats={"B2": "# ?/?"}))
 
 
 def test_text_that_only_looks_like_something_else_stays_text(tmp_path):
@@ -139,12 +133,15 @@ def test_text_that_only_looks_like_something_else_stays_text(tmp_path):
         (json.dumps(ROWS, indent=1)[:-1], "is not valid JSON"),
         (JSONL + '"text"', "line 3 is not a JSON object"),
         (JSONL + '{"answer": "a"}', "line 3 has no text under 'question'"),
-        (JSONL + '{"question": "a", "answer": true}', "line 3: each answer must be text or a number"),
+        (JSONL + '{"question": "a", "answer": [["b"]]}', "line 3: each answer must be text or a number"),
         (JSONL + '{"question": "a", "Question": "b"}', "line 3 has two fields named 'question'"),
         (JSONL + '{"question": "a", "question": "b"}', "line 3 has two fields named 'question'"),
         ('{"question": "a", "answer": "b", "answers": ["c"]}', "line 1 has different answers under answer and answers"),
-        (JSONL.encode("cp1252"), "line 1 is not UTF-8"),
-        ("question\n北京在哪里\n".encode("gbk"), "line 2 is not UTF-8"),
+        ("question\nZürich\n".encode() + "北京在哪里\n".encode("gbk"), "Give the right --encoding"),
+        (json.dumps({"data": ROWS, "examples": ROWS}), "starts a second list of rows"),
+        (json.dumps({"data": ROWS})[:-1], "is not valid JSON"),
+        ("qestion,answer\na,b\n", "(its columns: qestion, answer). It has 'qestion'. Did you mean question?"),
+        ('{"qestion": "a"}', "Did you mean question? Add it, or name its column with --question-column"),
         ("name,value\na,b\n", "no header that names a 'question' column"),
         (CSV + "Where, then?,here\n", "line 4 has 3 cells under a header of 2"),
         (CSV + '"Where?,here\n' + CSV, "line 4 has a quotation mark that is not closed"),
@@ -152,8 +149,8 @@ def test_text_that_only_looks_like_something_else_stays_text(tmp_path):
         (CSV + ",here\n", "line 4 has no text under 'question'"),
         ("question,question\na,b\n", "line 2 has two columns named"),
         (b"\xd0\xcf\x11\xe0", "Save it as plain .xlsx"),
-        (b"PK\x03\x04", "not an .xlsx workbook"),
-        (b"PAR1", "damaged Parquet"),
+        (b"PK\x03\x04", "is damaged"),
+        (b"PAR1", "is damaged"),
         (gzip.compress(JSONL.encode())[:-9], "cut short"),
         (JSONL + '{"question": "a", "x": ' + "[" * 40 + "]" * 40 + "}", "line 3 is nested more than 32"),
         ("[" * 200_000, "line 1 is nested more than 32"),
@@ -167,21 +164,6 @@ def test_a_bad_file_is_refused_with_its_place_and_cause(tmp_path, content, told)
     with pytest.raises(UserError) as refusal:
         read(tmp_path, content)
     assert str(refusal.value).startswith(str(tmp_path / "questions")) and told in str(refusal.value)
-
-
-VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(), st.lists, max_leaves=5
-)
-
-
-@settings(derandomize=True, deadline=None, database=None)
-@given(st.lists(st.dictionaries(st.text("abc"), VALUES), min_size=1), st.integers(1, 30), st.booleans())
-def test_json_reads_the_same_wherever_the_chunks_end(tmp_path_factory, rows, chunk, as_array):
-    path = tmp_path_factory.getbasetemp() / "chunks.json"
-    path.write_text(json.dumps(rows, indent=1) if as_array else "\n".join(map(json.dumps, rows)))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_values, "_CHUNK_CHARS", chunk)
-        assert [row for _, row in json_values.read(path, ["question"])] == rows
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,22 @@
-"""JSON Lines, a JSON array, or an object that wraps one as TriviaQA's files do. None is ever loaded whole."""
+"""JSON Lines, a JSON array, or an object that wraps one as TriviaQA's files do. None is ever loaded whole.
 
+The json module parses each row. ijson would refuse the NaN that Python writes, and cannot name a line.
+"""
+
+import contextlib
+import itertools
 import json
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from memsearcher.datasets.formats.cells import column_name
-from memsearcher.datasets.formats.text import MAX_DEPTH, MAX_ROW_CHARS, is_unicode, not_utf8, open_text, too_large
+from memsearcher.datasets.columns import column_name, unique_fields
+from memsearcher.datasets.formats.text import MAX_DEPTH, MAX_ROW_CHARS, too_deep, too_large, within_limits
 from memsearcher.utils.errors import UserError
 
-_WRAPPERS = ("data", "questions", "rows", "examples", "items", "records")
-_CHUNK_CHARS = 262_144
-_NOT_SPACE = re.compile(r"[^\s\ufeff]")
+_WRAPPED = re.compile(r""""(data|questions|rows|examples|items|records)"\s*:\s*\[(?=\s*\{)""", re.IGNORECASE)
+_SPACE = re.compile(r"(?:[\s,\ufeff]++|(?://|```).*)++")  # With a comment, or the fence of a chat's code block.
 
 
 class _Decimal(float):
@@ -26,154 +30,71 @@ class _Decimal(float):
 
 
 def looks_like_json(start: str) -> bool:
-    return bool(re.match(r"""[\s\ufeff]*(\{\s*["'}]|\[\s*([\[\]{"]|$))""", start))
+    return bool(re.match(f"(?:{_SPACE.pattern})?" + r"""(\{\s*["'}]|\[\s*([\[\]{"]|$))""", start))
 
 
-def read(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
-    with open_text(path) as file:
-        scanner = _Scanner(path, file)
-        if scanner.peek() == "{":
-            yield from _first_object(scanner, columns)
-        while start := scanner.peek():
-            if start == "[":
-                yield from _array(scanner)
-            else:
-                yield scanner.value()
+def read(path: Path, lines: Iterator[str], columns: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """`text` slides over the file, with at least the longest allowed row ahead of `start`."""
+    text, start, end, line, more, place = "", 0, 0, 1, True, ""
+    number: int | None = None  # Of the row, inside an array.
+    first, wrapped = True, False
+    decoder = json.JSONDecoder(parse_float=_Decimal, object_pairs_hook=lambda pairs: unique_fields(pairs, place))
+    while more or end < len(text) or number is not None:
+        line, start = line + text.count("\n", start, end), end
+        if more and (size := len(text) - start) < MAX_ROW_CHARS + 16:  # And more than a cut \\u escape.
+            kept = [text[start:]]
+            while size < 1.25 * MAX_ROW_CHARS + 16 and (more := bool(piece := next(lines, ""))):
+                kept.append(piece)
+                size += len(piece)
+            text, start, end = "".join(kept), 0, 0
+        place = f"{path}, line {line}"
+        if space := _SPACE.match(text, start):
+            end = space.end()
+        elif number is None and text.startswith("[", start):
+            end, number, first = start + 1, 0, False
+        elif first and (opened := _wrapped_array(text, start, columns)):
+            end, number, first, wrapped = opened, 0, False, True
+        elif number is not None and text.startswith("]", start):
+            end, number = start + 1, None
+            if wrapped:  # The rest of the wrapper is read as an object of its own.
+                text, start, end = '{"":0' + text[end:], 0, 0
+                if _wrapped_array(text, 0, ()):
+                    raise UserError(f"{place} starts a second list of rows. Save each as a file.")
+        elif start < len(text) or number is not None:
+            value, end = _decode(decoder, text, start, place)
+            if number is not None:
+                yield f"{place}, row {(number := number + 1)}", value
+            elif not wrapped:
+                yield place, value
+            first, wrapped = False, wrapped and number is not None
 
 
-def _first_object(scanner: "_Scanner", columns: Collection[str]) -> Iterator[tuple[str, Any]]:
-    """A row or a wrapper. It is read key by key, as only its keys tell which."""
-    place, started, wraps = scanner.place, scanner.offset, False
-    row: dict[str, Any] = {}
-    scanner.take("{")
-    while scanner.peek() != "}":
-        if scanner.peek() != '"':
-            raise scanner.invalid("expected a name in double quotes")
-        _, key = scanner.value()
-        scanner.take(":")
-        if scanner.peek() == "[" and column_name(key) in _WRAPPERS and not any(column_name(k) in columns for k in row):
-            yield from _array(scanner)
-            wraps = True
-        elif (value := scanner.value(depth=1)[1]) != row.setdefault(key, value) and value == value:
-            raise _repeated(place, key)
-        if not wraps and scanner.offset - started > MAX_ROW_CHARS:
-            raise too_large(place)
-        if scanner.peek() != "}":
-            scanner.take(",")
-    scanner.take("}")
-    if not wraps:
-        yield place, row
+def _wrapped_array(text: str, start: int, columns: Collection[str]) -> int | None:
+    """Where the rows begin, if the object at `start` has them under a usual name and is not itself a row."""
+    with contextlib.suppress(ValueError, RecursionError, AttributeError):
+        fields = json.JSONDecoder().raw_decode(text, start)[0].items()
+        if any(column_name(key) in columns and not isinstance(value, list) for key, value in fields):
+            return None
+    for found in itertools.islice(_WRAPPED.finditer(text, start), 20):
+        with contextlib.suppress(ValueError, RecursionError):
+            json.loads(text[start : found.end()] + "]}")  # Fails unless the name is the object's own.
+            return found.end()
+    return None
 
 
-def _array(scanner: "_Scanner") -> Iterator[tuple[str, Any]]:
-    scanner.take("[")
-    number = 0
-    while scanner.peek() != "]":
-        number += 1
-        place, row = scanner.value()
-        yield f"{place}, row {number}", row
-        if scanner.peek() != "]":
-            scanner.take(",")
-    scanner.take("]")
-
-
-class _Scanner:
-    """Takes one JSON value at a time from a window that slides over the file."""
-
-    def __init__(self, path: Path, file: TextIO) -> None:
-        self._path, self._file = path, file
-        self._window, self._position, self._line = "", 0, 1
-        self._last_line = 1  # Of the last value or sign, which is where a missing sign belongs.
-        self.offset = 0
-        self._decoder = json.JSONDecoder(parse_float=_Decimal, object_pairs_hook=self._object)
-
-    @property
-    def place(self) -> str:
-        return f"{self._path}, line {self._line}"
-
-    def peek(self) -> str:
-        """The next character that is not white space, or "" at the end."""
-        while not (found := _NOT_SPACE.search(self._window, self._position)):
-            self._advance(len(self._window))
-            if not self._read():
-                return ""
-        self._advance(found.start())
-        return found[0]
-
-    def take(self, sign: str) -> None:
-        if self.peek() != sign:
-            raise self.invalid(f"expected '{sign}'", self._last_line)
-        self._advance(self._position + 1)
-        self._last_line = self._line
-
-    def value(self, depth: int = 0) -> tuple[str, Any]:
-        self.peek()
-        place = self.place
-        value, end = self._decode()
-        text = self._window[self._position : end]
-        if len(text) > MAX_ROW_CHARS:
-            raise too_large(place)
-        if not is_unicode(text):
-            raise not_utf8(place)
-        if depth + text.count("[") + text.count("{") > MAX_DEPTH and depth + _depth(value) > MAX_DEPTH:
-            raise self._too_deep()
-        self._advance(end)
-        self._last_line = self._line
-        return place, value
-
-    def invalid(self, cause: str, line: int = 0) -> UserError:
-        place = f"{self._path}, line {line or self._line}"
-        return UserError(f"{place} is not valid JSON ({cause}). Mend it, or write the file again.")
-
-    def _decode(self) -> tuple[Any, int]:
-        while True:
-            try:
-                value, end = self._decoder.raw_decode(self._window, self._position)
-                if end < len(self._window) - 2 or not self._read():  # A number may go on in the next chunk.
-                    return value, end
-            except RecursionError:
-                raise self._too_deep() from None
-            except json.JSONDecodeError as error:
-                unfinished = error.msg.startswith("Unterminated") or error.pos > len(self._window) - 16
-                if unfinished and len(self._window) - self._position > MAX_ROW_CHARS:
-                    raise too_large(self.place) from None
-                if not (unfinished and self._read()):
-                    line = self._line + self._window.count("\n", self._position, error.pos)
-                    where = f", on line {line}" if line > self._line else ""
-                    raise self.invalid(error.msg.removesuffix(" at").lower() + where) from None
-            except ValueError:
-                raise self.invalid("a number has too many digits") from None
-
-    def _read(self) -> bool:
-        more = self._file.read(max(_CHUNK_CHARS, len(self._window) - self._position))
-        if more:
-            self._window, self._position = self._window[self._position :] + more, 0
-        return bool(more)
-
-    def _advance(self, end: int) -> None:
-        self._line += self._window.count("\n", self._position, end)
-        self.offset += end - self._position
-        self._position = end
-
-    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        fields = dict(pairs)
-        if len(fields) < len(pairs):
-            for key, value in pairs:
-                if fields[key] != value:
-                    raise _repeated(self.place, key)
-        return fields
-
-    def _too_deep(self) -> UserError:
-        return UserError(f"{self.place} is nested more than {MAX_DEPTH} levels deep. Flatten it or drop it.")
-
-
-def _repeated(place: str, key: str) -> UserError:
-    return UserError(f"{place} has two fields named {key!r:.60}, with different values. Drop or rename one.")
-
-
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [item for item in level if isinstance(item, dict | list)]:
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
-        depth += 1
-    return depth
+def _decode(decoder: json.JSONDecoder, text: str, start: int, place: str) -> tuple[Any, int]:
+    try:
+        value, end = decoder.raw_decode(text, start)
+    except RecursionError:
+        raise too_deep(place) from None
+    except json.JSONDecodeError as error:
+        if (end := len(text) if error.msg.startswith("Unterminated") else error.pos) - start <= MAX_ROW_CHARS:
+            cause = f"{error.msg.removesuffix(' at').lower()}, after {text[start : error.pos][-30:]!r}"
+            raise UserError(f"{place} is not valid JSON ({cause}). Mend it, or write the file again.") from None
+    except ValueError:
+        raise UserError(f"{place} has a number with too many digits. Put it in quotes.") from None
+    if end - start > MAX_ROW_CHARS:
+        raise too_large(place)
+    if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH:
+        within_limits(place, value)
+    return value, end

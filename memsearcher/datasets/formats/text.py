@@ -1,16 +1,17 @@
 """Opening text as people save it, and the limits that every format shares."""
 
-import codecs
-import gzip
 import io
+import itertools
 import logging
 import re
 import tarfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO
+
+import chardet
+from xopen import xopen
 
 from memsearcher.utils.errors import UserError
 
@@ -19,14 +20,9 @@ log = logging.getLogger(__name__)
 MAX_ROW_CHARS = 4_000_000
 MAX_DEPTH = 32
 
-DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, tarfile.TarError, UnicodeError)
-
-_HEAD_CHARS = 65_536
-
-
-def is_gzip(path: Path) -> bool:
-    with path.open("rb") as raw:
-        return raw.read(2) == b"\x1f\x8b"
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_UNICODE = ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_LATIN = ("cp1250", "cp1252", "cp1254", "cp1257", "cp1258")
 
 
 def is_tar(start: bytes) -> bool:
@@ -39,9 +35,22 @@ def tar_files(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[Any]:
-    """The file's content, out of any gzip and any tar of one file, whatever its name says."""
-    with gzip.open(path) if is_gzip(path) else path.open("rb") as file:
+def open_file(path: Path) -> Iterator[IO[bytes]]:
+    """Whatever a library raises while it reads the file becomes a refusal: their errors share no base class."""
+    try:
+        # Without its name, or xopen would trust the suffix, and pyarrow would need a name in UTF-8.
+        with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
+            yield file
+    except Exception as error:
+        if isinstance(error, UserError) or getattr(error, "errno", None):
+            raise
+        raise UserError(f"{path} is damaged or cut short ({error!r:.150}). Download or write it again.") from error
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """The file's content, out of any compression and any tar of one file."""
+    with open_file(path) as raw, xopen(raw, "rb", threads=0) as file:
         start = file.read(tarfile.BLOCKSIZE)
         file.seek(0)
         if not is_tar(start):
@@ -56,66 +65,54 @@ def open_bytes(path: Path) -> Iterator[Any]:
             raise not_one
 
 
-@contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """UTF-8, -16 or -32, with any line ends. A byte that is not UTF-8 becomes a lone surrogate."""
+def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """With any line ends. A line that is longer than a row may be comes in pieces."""
+    guess, has_utf8 = None, False
+    for number, line in enumerate(_lines(path, encoding), 1):
+        if line.isascii() or not _UNDECODED.search(line):
+            has_utf8 = has_utf8 or not line.isascii()
+        elif not encoding and (guess := guess or _guess_encoding(path, number)):
+            line = line.encode(errors="surrogateescape").decode(guess, errors="surrogateescape")
+        # Western lines may be mixed with UTF-8. Others can pass for it by chance.
+        if not line.isascii() and (_UNDECODED.search(line) or (has_utf8 and guess not in (None, "Windows-1252"))):
+            raise UserError(f"{path}, line {number} is not {encoding or guess or 'UTF-8'}. Give the right --encoding.")
+        yield line.lstrip("\ufeff") or " "  # Files joined with `cat` have a mark at each seam.
+
+
+def _lines(path: Path, encoding: str | None) -> Iterator[str]:
     with open_bytes(path) as file:
-        encoding = _encoding(file.read(4))
+        found = (chardet.detect(file.read(4096), include_encodings=_UNICODE, no_match_encoding="utf-8"))["encoding"]
         file.seek(0)
-        text = io.TextIOWrapper(file, encoding, errors="surrogateescape" if encoding == "utf-8-sig" else "strict")
-        yield text  # Named, so that it is not collected, and the file closed, before `open_bytes` is done.
+        text = io.TextIOWrapper(file, encoding or found or "utf-8", errors="surrogateescape")
+        yield from iter(lambda: text.readline(MAX_ROW_CHARS + 2), "")
 
 
-def first_characters(path: Path) -> str:
-    with open_text(path) as file:
-        return file.read(_HEAD_CHARS)
-
-
-def numbered_lines(path: Path, file: TextIO) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 2), ""), 1):
-        if len(line) > MAX_ROW_CHARS + 1:
-            raise too_large(f"{path}, line {number}")
-        yield number, line.lstrip("\ufeff")  # Files joined with `cat` have a mark at each seam.
-
-
-def decoded(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
-    """Excel's plain "CSV" is Windows-1252 in the West. Other scripts' encodings give runs of high bytes instead."""
-    warned = False
-    for number, line in lines:
-        if not is_unicode(line):
-            raw = line.encode(errors="surrogateescape")
-            if re.search(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]", raw):
-                raise not_utf8(f"{path}, line {number}")
-            if not warned:
-                log.warning("%s, line %d is not UTF-8, so it is read as Windows-1252. Check its accents.", path, number)
-            line, warned = raw.decode("cp1252"), True
-        yield number, line
-
-
-def is_unicode(text: str) -> bool:
-    try:
-        text.encode()
-    except UnicodeError:
-        return False
-    return True
-
-
-def not_utf8(place: str) -> UserError:
-    return UserError(f"{place} is not UTF-8. Save the file as UTF-8.")
-
-
-def damaged(path: Path, error: Exception) -> UserError:
-    return UserError(f"{path} is damaged or cut short ({error}). Download or write it again.")
+def _guess_encoding(path: Path, number: int) -> str | None:
+    """From the first line, and from those that are not UTF-8, however late they come."""
+    lines = enumerate(itertools.islice(_lines(path, None), number + 10_000))
+    sample = "".join(itertools.islice((line for n, line in lines if not n or _UNDECODED.search(line)), 100))
+    raw, era = sample.encode(errors="surrogateescape"), chardet.EncodingEra.MODERN_WEB
+    # English around a short word in another script would outweigh it, though no Latin word is all accents.
+    latin = _LATIN if re.search(rb"[\s,;|\"][\xc0-\xff]{3,}+(?!\w)", raw) else None
+    if found := chardet.detect(raw, encoding_era=era, prefer_superset=True, exclude_encodings=latin)["encoding"]:
+        log.warning("%s, line %d is not UTF-8. %s is a guess: check the text, or give --encoding.", path, number, found)
+    return found
 
 
 def too_large(place: str) -> UserError:
     return UserError(f"{place} starts a row of more than {MAX_ROW_CHARS:,} characters. Shorten it or drop it.")
 
 
-def _encoding(start: bytes) -> str:
-    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return "utf-32"
-    if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return "utf-16"
-    zeros = [byte == 0 for byte in start[:2]]  # Without a mark, an ASCII first character tells.
-    return "utf-16-le" if zeros == [False, True] else "utf-16-be" if zeros == [True, False] else "utf-8-sig"
+def too_deep(place: str) -> UserError:
+    return UserError(f"{place} is nested more than {MAX_DEPTH} levels deep. Flatten it or drop it.")
+
+
+def within_limits(place: str, row: object) -> tuple[str, object]:
+    size, level = 0, [row]
+    for _ in range(MAX_DEPTH + 1):
+        if (size := size + sum(len(item) for item in level if isinstance(item, str | bytes | list))) > MAX_ROW_CHARS:
+            raise too_large(place)
+        if not (nested := [item for item in level if isinstance(item, dict | list | tuple)]):
+            return place, row
+        level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
+    raise too_deep(place)

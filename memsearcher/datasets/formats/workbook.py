@@ -2,95 +2,120 @@
 
 import datetime
 import itertools
+import logging
 import re
 import warnings
 import zipfile
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Sequence
+from decimal import ROUND_HALF_UP, Decimal, localcontext
 from pathlib import Path
 from typing import Any
 
-from memsearcher.datasets.formats.cells import (
-    MAX_TITLE_ROWS,
-    Unreadable,
-    is_header,
-    no_header,
-    title_likeness,
-    under_header,
-)
+from openpyxl import load_workbook
+from openpyxl.utils import range_boundaries
+from xlsx2html.format import extract_locale_from_format, format_datetime, format_time, format_timedelta
+
+from memsearcher.datasets.columns import Cell
+from memsearcher.datasets.formats.table import MAX_TITLE_ROWS, find_header, no_header, under_header
+from memsearcher.datasets.formats.text import open_file, within_limits
 from memsearcher.utils.errors import UserError
+
+log = logging.getLogger(__name__)
 
 MAX_UNPACKED_BYTES = 500_000_000  # All of a workbook's texts are held in memory.
 
-_Rows = Iterator[tuple[str, list[Any]]]
+_REGIONAL_DATES = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd hh:mm"}  # Excel shows them in the reader's way.
+_TEXT = r'((?:"[^"]*"|\\.|[^"\\0#?.,/@a-zA-Z\[])*+)'
+_NUMBER_STYLE = re.compile(rf"{_TEXT}(#,##|#*)(0*)(?:\.(0*)(#*))?(?<=[0#]){_TEXT}")
 
 
-def read(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
-    try:
-        with ExitStack() as stack:
-            yield from _read(path, columns, stack)
-    except UserError:
-        raise
-    except Exception as error:  # openpyxl lets out whatever its zip and XML readers raise.
-        raise UserError(f"{path} is damaged, or is not an .xlsx workbook ({error!r:.100}). Save it as CSV.") from error
+def read(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    with open_file(path) as file, zipfile.ZipFile(file) as archive:
+        if "[Content_Types].xml" not in archive.namelist():
+            raise UserError(f"{path} is a zip archive, but not an .xlsx workbook. Unpack it, or save it as CSV.")
+        if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED_BYTES:
+            raise UserError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES:,} bytes. Save it as CSV.")
+        warnings.filterwarnings("ignore", module="openpyxl")  # Of styles and extensions, which are not read.
+        # Opened twice, because a formula that was never computed has no value, and would pass for an empty cell.
+        values, formulas = (load_workbook(file, read_only=True, data_only=computed) for computed in (True, False))
+        tables, heads = {}, []
+        for sheet in (sheet for sheet in values.worksheets if sheet.sheet_state == "visible"):
+            rows = _rows(f"{path}, sheet {sheet.title!r}", sheet, formulas[sheet.title], archive)
+            head = list(itertools.islice(rows, MAX_TITLE_ROWS))
+            heads += [cells for _, cells in head]
+            if (index := find_header([cells for _, cells in head], columns)) is not None:
+                tables[sheet.title] = under_header(head[index][1], itertools.chain(head[index + 1 :], rows))
+        if not tables:
+            raise no_header(path, heads, columns)
+        if len(tables) > 1:
+            raise UserError(f"{path} has such a table on each of the sheets {list(tables)}. Save each as a file.")
+        yield from itertools.starmap(within_limits, *tables.values())
 
 
-def _read(path: Path, columns: Collection[str], stack: ExitStack) -> Iterator[tuple[str, Any]]:
-    from openpyxl import load_workbook
-
-    if sum(entry.file_size for entry in stack.enter_context(zipfile.ZipFile(path)).infolist()) > MAX_UNPACKED_BYTES:
-        raise UserError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES:,} bytes. Save it as CSV.")
-    warnings.filterwarnings("ignore", module="openpyxl")  # Of styles and extensions, which are not read.
-    # Opened twice, because a formula that was never computed has no value, and would pass for an empty cell.
-    values, formulas = (
-        stack.enter_context(closing(load_workbook(stack.enter_context(path.open("rb")), True, data_only=computed)))
-        for computed in (True, False)
-    )
-    tables = {}
-    for sheet in (sheet for sheet in values.worksheets if sheet.sheet_state == "visible"):
-        rows = _rows(path, sheet, formulas[sheet.title])
-        head = list(itertools.islice(rows, MAX_TITLE_ROWS))
-        if headers := [index for index, (_, cells) in enumerate(head) if is_header(cells, columns)]:
-            index = min(headers, key=lambda index: title_likeness(head[index][1]))
-            tables[sheet.title] = under_header(head[index][1], itertools.chain(head[index + 1 :], rows))
-    if not tables:
-        raise no_header(str(path), columns)
-    if len(tables) > 1:
-        raise UserError(
-            f"{path} has such a table on each of the sheets {list(tables)}. Save each as a file of its own."
-        )
-    yield from next(iter(tables.values()))
-
-
-def _rows(path: Path, values: Any, formulas: Any) -> _Rows:
+def _rows(name: str, values: Any, formulas: Any, archive: zipfile.ZipFile) -> Iterator[tuple[str, list[Cell]]]:
     for sheet in (values, formulas):
         sheet.reset_dimensions()  # Some programs store a wrong size, which would hide rows.
+    # openpyxl lists merged cells only if it holds every cell in memory.
+    ranges = re.findall(rb"""mergeCell\s+ref=["']([A-Z]+\d+:[A-Z]+\d+)""", archive.read(values._worksheet_path))
+    ends = {(top, left - 1): bottom for left, top, _, bottom in map(range_boundaries, map(bytes.decode, ranges))}
+    merged: dict[int, tuple[int, Cell]] = {}
+    warned = False
     for number, (cells, written) in enumerate(zip(values.iter_rows(), formulas.iter_rows(), strict=True), 1):
-        place = f"{path}, sheet {values.title!r}, row {number}"
-        yield place, [_shown(cell, own, place) for cell, own in zip(cells, written, strict=True)]
+        place = f"{name}, row {number}"
+        if number > 2**20:
+            raise UserError(f"{name} has more rows than Excel allows. Save it as CSV.")
+        shown = [_shown(cell, own, place) for cell, own in zip(cells, written, strict=True)]
+        if not warned and (dates := [own for own in cells if own.is_date and own.number_format in _REGIONAL_DATES]):
+            warned, told = True, "%s: cell %s shows its date in the computer's own way, so such dates are read as %s."
+            log.warning(told + " Give them a fixed format to change that.", place, dates[0].coordinate, "YYYY-MM-DD")
+        merged = {column: own for column, own in merged.items() if own[0] >= number}
+        for column, (_, cell) in merged.items() if any(shown) else ():
+            shown += [Cell()] * (column + 1 - len(shown))
+            shown[column] = cell
+        merged |= {column: (ends[number, column], own) for column, own in enumerate(shown) if (number, column) in ends}
+        yield place, shown
 
 
-def _shown(cell: Any, written: Any, place: str) -> str | Unreadable:
+def _shown(cell: Any, written: Any, place: str) -> Cell:
     value = cell.value
     if value is None and written.data_type == "f" and cell.data_type != "str":
-        trouble = "is a formula with no stored result. Open the workbook and save it, or type the text"
+        value, fault = "=", "is a formula with no stored result. Open the workbook and save it, or type the text"
     elif cell.data_type == "e":
-        trouble = f"holds the error {value}. Mend it"
-    elif isinstance(value, datetime.date | datetime.time | datetime.timedelta):
-        trouble = f"is a date or a time ({value}), which has many spellings. Format it as Text, and type it again"
-    elif isinstance(value, bool):
-        return str(value).upper()
-    elif isinstance(value, int | float):
-        return _number(value, cell.number_format)
+        fault = f"holds the error {value}. Mend it"
+    elif value is None or isinstance(value, str | bool):
+        return Cell(str(value).upper() if isinstance(value, bool) else value or "")
+    elif (text := (_number if isinstance(value, int | float) else _date)(value, cell.number_format)) is not None:
+        return Cell(text)
     else:
-        return "" if value is None else str(value)
-    return Unreadable(f"{place}: cell {cell.coordinate} {trouble}.")
+        fault = f"shows {value} in the format {cell.number_format!r:.60}. Format it as Text, and type it again"
+    unreadable = Cell(value)
+    unreadable.fault = f"{place}: cell {cell.coordinate} {fault}."
+    return unreadable
 
 
-def _number(value: float, style: str) -> str:
-    """Percentages, fixed decimals and leading zeros as shown. Otherwise Excel's 15 digits, with no decoration."""
-    if not (found := re.fullmatch(r"(?:#,##)?(0+)(?:\.(0+))?(%?)", style)):
+def _date(value: Any, style: str) -> str | None:
+    locale, style = extract_locale_from_format(_REGIONAL_DATES.get(style, style).split(";")[0])
+    style = re.sub(r'\\([^\\*_"])', r'"\1"', style)
+    if re.search(r"[^ymdhs\W0]|\[[^hms]", re.sub(r'"[^"]*"|am/pm', "", style.lower()), re.ASCII):
+        return None  # Such as an era, or another calendar.
+    if isinstance(value, datetime.timedelta):
+        return str(format_timedelta(value, style))
+    return str((format_time if isinstance(value, datetime.time) else format_datetime)(value, style, locale or "en"))
+
+
+def _number(value: float, style: str) -> str | None:
+    """With Excel's 15 digits and its rounding. The libraries that we tried round halves to even, or drop units."""
+    if style.lower() in ("general", "@"):
         return str(value) if isinstance(value, int) else f"{value:.15g}"
-    digits, decimals, percent = found[1], found[2] or "", found[3]
-    shown = f"{value * (100 if percent else 1):.{len(decimals)}f}"
-    return shown.zfill(len(digits) + len(decimals) + bool(decimals)) + percent
+    sections = style.split(";")
+    sign, section = ("", sections[1]) if value < 0 and sections[1:] else ("-" * (value < 0), sections[0])
+    section = re.sub(r"\[\$([^\]-]*)[^\]]*\]", r'"\1"', section)  # A currency.
+    if not (found := _NUMBER_STYLE.fullmatch(re.sub(r'("[^"]*"|\\.)|[_*].|\[[a-zA-Z]+\d*\]', r"\1", section))):
+        return None
+    before, groups, digits, decimals, optional, after = found.groups("")
+    number = Decimal(f"{abs(value):.15g}") * 100 ** re.sub(r'"[^"]*"|\\.', "", before + after).count("%")
+    comma = "," * ("," in groups and not re.fullmatch(r"#,##[0.]+%?", style))  # Stored hashes have none in these.
+    with localcontext(rounding=ROUND_HALF_UP):
+        whole, _, part = f"{number:{comma}.{len(decimals + optional)}f}".partition(".")
+    text = f"{whole.zfill(len(digits))}.{part.rstrip('0').ljust(len(decimals), '0')}".removesuffix(".")
+    return sign + re.sub(r'"([^"]*)"|\\(.)', r"\1\2", before + text + after).strip()

@@ -1,0 +1,129 @@
+"""The names that columns go by, the flags that name others, and reading a value as text or as a list."""
+
+import ast
+import contextlib
+import datetime
+import functools
+import json
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from memsearcher.utils.errors import UserError, did_you_mean
+
+Row = dict[str, Any]
+
+# Of several names in one row, the first here is taken.
+QUESTION_COLUMNS = ("question", "questions", "question_text", "query", "problem", "prompt")
+QUESTION_ID_COLUMNS = ("id", "_id", "questionid", "question_id", "qid", "query_id", "task_id")
+TEXT_COLUMNS = ("contents", "text", "content")
+PASSAGE_ID_COLUMNS = ("id", "_id", "docid", "doc_id", "document_id", "passage_id", "pid")
+ANSWER_COLUMN = re.compile(
+    r"(?P<base>((golden|gold|possible|correct|expected|reference|final)_?)?answers?|ground_?truths?)(_?(?P<n>\d+))?"
+)
+
+_FLAGS = {name: f"--{name}-column of `eval` or `data convert`" for name in ("question", "answer")}
+_FLAGS["contents"] = "--text-column of `index build`"
+_QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")"""
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The flags that settle how a file is read."""
+
+    encoding: str | None = None
+    id_column: str | None = None
+    question_column: str | None = None
+    answer_column: Sequence[str] | None = None
+    text_column: str | None = None
+    title_column: str | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        names = (self.question_column, self.text_column, self.title_column, *(self.answer_column or ()))
+        return [column_name(name) for name in names if name]
+
+    def __post_init__(self) -> None:
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise UserError(f"There is no encoding {self.encoding!r}. Give one such as cp1252 or gb18030.") from None
+
+
+NO_OPTIONS = ReadOptions()
+
+
+class Cell(str):
+    """A table's text. Unlike a JSON string, it may stand for a list of anything."""
+
+    fault = ""  # Why its text is not known. That is an error only in a column that is used.
+
+
+@functools.lru_cache(maxsize=256)
+def column_name(key: str) -> str:
+    return re.sub(r"[\s_-]+", "_", key.replace("(s)", "s").strip("\ufeff\u200b\u00a0 \t\r\n:*").lower())
+
+
+def is_known(name: str) -> bool:
+    return name in (*QUESTION_ID_COLUMNS, *PASSAGE_ID_COLUMNS, "title") or bool(ANSWER_COLUMN.fullmatch(name))
+
+
+def unique_fields(pairs: Sequence[tuple[str, Any]], place: str) -> Row:
+    fields = dict(pairs)
+    for key, value in pairs if len(fields) < len(pairs) else ():
+        if fields[key] is not value and fields[key] != value:
+            raise UserError(f"{place} has two fields named {key!r:.60}, with different values. Drop or rename one.")
+    return fields
+
+
+def choose_column(row: Row, given: str | None, usual: Sequence[str], place: str) -> str:
+    """The one that a flag names, or else the first usual one that is filled."""
+    if given is None:
+        present = [name for name in usual if name in row]
+        return next((name for name in present if row[name] not in (None, "")), (present or usual)[0])
+    if given and column_name(given) not in row:
+        nearest = did_you_mean(column_name(given), row)
+        raise UserError(f"{place} has no column {given!r} (its columns: {', '.join(row):.300}).{nearest}")
+    return column_name(given)
+
+
+def advice(names: Collection[str], usual: Sequence[str]) -> str:
+    """The end of a sentence that says that a column is missing, and the fix."""
+    nearest = next((f" It has {name!r:.60}.{near}" for name in names if (near := did_you_mean(name, usual))), "")
+    fix = f"Add it, or name its column with {_FLAGS[usual[0]]}." if usual[0] in _FLAGS else "Add it."
+    return f" (its columns: {', '.join(names):.300}).{nearest * set(usual).isdisjoint(names)} {fix}"
+
+
+def as_text(value: Any) -> str | None:
+    """A string, a number or a date as text, with 1969.0 as 1969. None for anything else."""
+    if isinstance(value, str):
+        if isinstance(value, Cell) and value.fault:
+            raise UserError(value.fault)
+        return str(value)
+    if isinstance(value, bool) or not isinstance(value, int | float | Decimal | datetime.date) or value != value:
+        return None  # NaN is missing.
+    return str(value).removesuffix(".0").removesuffix(" 00:00:00")
+
+
+def as_list(value: Any, of_any_kind: bool = False) -> list[Any]:
+    """A list, one value or nothing. Text may hold a list of strings, as JSON, pandas or NumPy writes one."""
+    if isinstance(value, list):
+        return value
+    if value is None or value != value:
+        return []
+    text = value.strip() if isinstance(value, str) else ""
+    if re.match(r"\[" if of_any_kind else r"""\[\s*["']""" if isinstance(value, Cell) else r"""\[["']""", text):
+        with contextlib.suppress(ValueError, RecursionError):
+            return list(json.loads(text, parse_float=str))
+        if re.fullmatch(rf"\[\s*+(?:{_QUOTED}[\s,]*+)++\]", text):
+            return [_unquoted(item) for item in re.findall(_QUOTED, text)]
+    return [value]
+
+
+def _unquoted(item: str) -> str:
+    try:
+        return str(ast.literal_eval(item))
+    except (SyntaxError, ValueError):
+        return item[1:-1]
