@@ -28,6 +28,8 @@ def doubts(row: Row, names: Sequence[str], answers: Sequence[str]) -> Iterator[t
     if not names and not answers:
         yield "none", f"has no column of answers{advice(row, ('answer', 'golden_answers'))}"
     for cell in (row[name] for name in names if isinstance(row[name], Cell)):
+        if cell.doubt:
+            yield "cell", cell.doubt
         if as_list(cell, of_any_kind=True) != as_list(cell):
             fix = 'Write a list as ["a", "b"], and one answer with brackets as ["[a, b]"].'
             yield "list", f"has {cell!r:.60}, which may be one answer or a list. It gives {list(answers)!r:.80}. {fix}"

@@ -59,6 +59,7 @@ class Cell(str):
     """A table's text. Unlike a JSON string, it may stand for a list of anything."""
 
     fault = ""  # Why its text is not known. That is an error only in a column that is used.
+    doubt = ""  # Why it may not be what its writer saw.
 
 
 @functools.lru_cache(maxsize=256)
@@ -123,7 +124,6 @@ def as_list(value: Any, of_any_kind: bool = False) -> list[Any]:
 
 
 def _unquoted(item: str) -> str:
-    try:
+    with contextlib.suppress(SyntaxError, ValueError):
         return str(ast.literal_eval(item))
-    except (SyntaxError, ValueError):
-        return item[1:-1]
+    return item[1:-1]

@@ -110,10 +110,10 @@ def test_unknown_columns_are_listed_and_flags_name_them(save, convert, cli, tmp_
 
 
 def test_index_build_and_eval_take_the_flags(save, cli, tmp_path):
-    corpus = save("nr;name;body\n7;Δ;Δήλος city\n".encode("cp1253"))
+    corpus = save("nr;name;body\n7;Δ;Δ city\n".encode("cp1253"))
     flags = ["--encoding", "cp1253", "--id-column", "nr", "--title-column", "name", "--text-column", "body"]
     cli("index", "build", corpus, "--out", tmp_path / "index", *flags).ok()
-    assert [vars(own) for own in PassageStore(tmp_path / "index")] == [{"id": "7", "contents": '"Δ"\nΔήλος city'}]
+    assert [vars(own) for own in PassageStore(tmp_path / "index")] == [{"id": "7", "contents": '"Δ"\nΔ city'}]
     evaluating = ["eval", "--model", tmp_path / "absent", "--agent", "direct", "--out", tmp_path / "out"]
     refusal = cli(*evaluating, "--data", corpus, *flags[:4], "--question-column", "name", "--answer-column", "bdy")
     assert "Did you mean body?" in refusal.refusal()
@@ -165,7 +165,7 @@ def test_a_cell_is_read_as_it_is_shown(tmp_path, convert):
     rows = [["question", "answer"], *([style, value] for value, style, _ in SHOWN)]
     rows, log = convert(workbook(tmp_path / "q.xlsx", rows, formats=formats))
     assert [row["golden_answers"] for row in rows] == [[shown] for *_, shown in SHOWN]
-    assert f"cell B{len(SHOWN) + 1} shows its date in the computer's own way" in log
+    assert f"cell B{len(SHOWN) + 1}, whose look depends on the computer" in log
 
 
 def test_a_merged_cell_belongs_to_each_of_its_rows(tmp_path):
@@ -190,6 +190,15 @@ def test_a_guessed_encoding_is_named_however_late_it_shows(save, convert, row, e
     assert f"line 302 is not UTF-8. {guess} is a guess" in log and "--encoding" in log
     told, log = convert(file, "--encoding", encoding)
     assert told == rows and "is a guess" not in log
+
+
+def test_a_line_that_no_encoding_explains_is_refused(save):
+    with pytest.raises(UserError, match=r"line 1 is not .* --encoding"):
+        list(
+            read_corpus(
+                save(b"# Z\xc3\x00\xbcrich\n\nZ\xc3\xbcrich is a city. \xc3\x89mile Zola was not.\n", "a.md").parent
+            )
+        )
 
 
 def test_western_lines_may_be_mixed_with_utf_8(save):

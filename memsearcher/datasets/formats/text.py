@@ -93,8 +93,9 @@ def _guess_encoding(path: Path, number: int) -> str | None:
     sample = "".join(itertools.islice((line for n, line in lines if not n or _UNDECODED.search(line)), 100))
     raw, era = sample.encode(errors="surrogateescape"), chardet.EncodingEra.MODERN_WEB
     # English around a short word in another script would outweigh it, though no Latin word is all accents.
-    latin = _LATIN if re.search(rb"[\s,;|\"][\xc0-\xff]{3,}+(?!\w)", raw) else None
-    if found := chardet.detect(raw, encoding_era=era, prefer_superset=True, exclude_encodings=latin)["encoding"]:
+    ruled_out = _UNICODE[1:] + (_LATIN if re.search(rb"[\s,;|\"][\xc0-\xff]{3,}+(?!\w)", raw) else ())
+    found = chardet.detect(raw, encoding_era=era, prefer_superset=True, exclude_encodings=ruled_out)["encoding"]
+    if found:
         log.warning("%s, line %d is not UTF-8. %s is a guess: check the text, or give --encoding.", path, number, found)
     return found
 

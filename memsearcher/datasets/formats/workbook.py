@@ -2,7 +2,6 @@
 
 import datetime
 import itertools
-import logging
 import re
 import warnings
 import zipfile
@@ -19,8 +18,6 @@ from memsearcher.datasets.columns import Cell
 from memsearcher.datasets.formats.table import MAX_TITLE_ROWS, find_header, no_header, under_header
 from memsearcher.datasets.formats.text import open_file, within_limits
 from memsearcher.utils.errors import UserError
-
-log = logging.getLogger(__name__)
 
 MAX_UNPACKED_BYTES = 500_000_000  # All of a workbook's texts are held in memory.
 
@@ -59,15 +56,11 @@ def _rows(name: str, values: Any, formulas: Any, archive: zipfile.ZipFile) -> It
     ranges = re.findall(rb"""mergeCell\s+ref=["']([A-Z]+\d+:[A-Z]+\d+)""", archive.read(values._worksheet_path))
     ends = {(top, left - 1): bottom for left, top, _, bottom in map(range_boundaries, map(bytes.decode, ranges))}
     merged: dict[int, tuple[int, Cell]] = {}
-    warned = False
     for number, (cells, written) in enumerate(zip(values.iter_rows(), formulas.iter_rows(), strict=True), 1):
         place = f"{name}, row {number}"
         if number > 2**20:
             raise UserError(f"{name} has more rows than Excel allows. Save it as CSV.")
         shown = [_shown(cell, own, place) for cell, own in zip(cells, written, strict=True)]
-        if not warned and (dates := [own for own in cells if own.is_date and own.number_format in _REGIONAL_DATES]):
-            warned, told = True, "%s: cell %s shows its date in the computer's own way, so such dates are read as %s."
-            log.warning(told + " Give them a fixed format to change that.", place, dates[0].coordinate, "YYYY-MM-DD")
         merged = {column: own for column, own in merged.items() if own[0] >= number}
         for column, (_, cell) in merged.items() if any(shown) else ():
             shown += [Cell()] * (column + 1 - len(shown))
@@ -77,20 +70,20 @@ def _rows(name: str, values: Any, formulas: Any, archive: zipfile.ZipFile) -> It
 
 
 def _shown(cell: Any, written: Any, place: str) -> Cell:
-    value = cell.value
+    value, style = cell.value, cell.number_format
+    is_plain = value is None or isinstance(value, str | bool)
+    text = value if is_plain else (_number if isinstance(value, int | float) else _date)(value, style)
+    shown = Cell(str(value).upper() if isinstance(value, bool) else "" if value is None else text or value)
     if value is None and written.data_type == "f" and cell.data_type != "str":
-        value, fault = "=", "is a formula with no stored result. Open the workbook and save it, or type the text"
+        shown = Cell("=")
+        shown.fault = f"{place}: cell {written.coordinate} is a formula with no stored result. Save it from Excel."
     elif cell.data_type == "e":
-        fault = f"holds the error {value}. Mend it"
-    elif value is None or isinstance(value, str | bool):
-        return Cell(str(value).upper() if isinstance(value, bool) else value or "")
-    elif (text := (_number if isinstance(value, int | float) else _date)(value, cell.number_format)) is not None:
-        return Cell(text)
-    else:
-        fault = f"shows {value} in the format {cell.number_format!r:.60}. Format it as Text, and type it again"
-    unreadable = Cell(value)
-    unreadable.fault = f"{place}: cell {cell.coordinate} {fault}."
-    return unreadable
+        shown.fault = f"{place}: cell {cell.coordinate} holds the error {value}. Mend it."
+    elif not is_plain and text is None:
+        shown.fault = f"{place}: cell {cell.coordinate} shows {value} in the format {style!r:.60}. Type it as Text."
+    elif not is_plain and style in _REGIONAL_DATES:
+        shown.doubt = f"has a date in cell {cell.coordinate}, whose look depends on the computer. It is read as {text}."
+    return shown
 
 
 def _date(value: Any, style: str) -> str | None:
@@ -99,7 +92,7 @@ def _date(value: Any, style: str) -> str | None:
     if re.search(r"[^ymdhs\W0]|\[[^hms]", re.sub(r'"[^"]*"|am/pm', "", style.lower()), re.ASCII):
         return None  # Such as an era, or another calendar.
     if isinstance(value, datetime.timedelta):
-        return str(format_timedelta(value, style))
+        return None if re.search("[dy]", style, re.IGNORECASE) else str(format_timedelta(value, style))
     return str((format_time if isinstance(value, datetime.time) else format_datetime)(value, style, locale or "en"))
 
 
