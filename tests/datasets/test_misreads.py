@@ -243,6 +243,12 @@ def test_parquet_keeps_to_the_limits(tmp_path, fault):
         read_questions(tmp_path / "q")
 
 
+def test_a_workbook_keeps_to_its_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("memsearcher.datasets.formats.workbook.MAX_UNPACKED_BYTES", 1000)
+    with pytest.raises(UserError, match="unpacks to more than 1,000 bytes"):
+        read_questions(workbook(tmp_path / "q.xlsx", [["question"], ["Longest?"]]))
+
+
 def test_a_file_s_name_need_not_be_utf_8(tmp_path, save, convert, cli):
     name = os.fsdecode(b"caf\xe9")
     quiz = parquet(tmp_path / "q", [{"question": "Longest?", "answer": "Nile"}]).rename(tmp_path / f"{name}.parquet")

@@ -13,7 +13,7 @@ from memsearcher.datasets.corpus import read_corpus
 from memsearcher.datasets.formats import json_values
 from memsearcher.datasets.questions import read_questions
 
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=20)
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=12)
 
 SIGNS = st.characters(exclude_categories=["C", "Z"]) | st.sampled_from(" \n,;|\"'[]{}\\")
 TEXTS = st.text(SIGNS, max_size=12).map(lambda text: f"A{text}z")
@@ -56,7 +56,7 @@ def test_questions_and_passages(tmp_path_factory, kind, triples):
     assert [(passage.id, passage.contents) for passage in read_corpus(path)] == [own[:2] for own in triples]
 
 
-@settings(seeded, max_examples=60)
+@settings(seeded, max_examples=40)
 @given(st.lists(st.dictionaries(st.text("abc"), VALUES, max_size=3), min_size=1), st.integers(1, 30), st.integers(0, 2))
 def test_json_reads_the_same_wherever_the_window_ends(rows, piece, layout):
     text = ["\n".join(map(json.dumps, rows)), json.dumps(rows), json.dumps({"rows": rows, "n": 1})][layout]

@@ -41,6 +41,8 @@ def open_file(path: Path) -> Iterator[IO[bytes]]:
         # Without its name, or xopen would trust the suffix, and pyarrow would need a name in UTF-8.
         with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
             yield file
+    except MemoryError:
+        raise too_large(f"{path}, at some place,") from None
     except Exception as error:
         if isinstance(error, UserError) or getattr(error, "errno", None):
             raise
@@ -89,8 +91,11 @@ def _lines(path: Path, encoding: str | None) -> Iterator[str]:
 
 def _guess_encoding(path: Path, number: int) -> str | None:
     """From the first line, and from those that are not UTF-8, however late they come."""
-    lines = enumerate(itertools.islice(_lines(path, None), number + 10_000))
-    sample = "".join(itertools.islice((line for n, line in lines if not n or _UNDECODED.search(line)), 100))
+    lines = itertools.islice(_lines(path, None), number + 10_000)
+    sample = next(lines)[:1000] if number > 1 else ""
+    for line in filter(_UNDECODED.search, lines):
+        if len(sample := sample + line) > 50_000:
+            break
     raw, era = sample.encode(errors="surrogateescape"), chardet.EncodingEra.MODERN_WEB
     # English around a short word in another script would outweigh it, though no Latin word is all accents.
     ruled_out = _UNICODE[1:] + (_LATIN if re.search(rb"[\s,;|\"][\xc0-\xff]{3,}+(?!\w)", raw) else ())
