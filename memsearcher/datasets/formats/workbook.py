@@ -1,5 +1,6 @@
 """Excel workbooks. A cell is read as the text that it shows, or not at all."""
 
+import contextlib
 import datetime
 import itertools
 import re
@@ -91,9 +92,11 @@ def _date(value: Any, style: str) -> str | None:
     style = re.sub(r'\\([^\\*_"])', r'"\1"', style)
     if re.search(r"[^ymdhs\W0]|\[[^hms]", re.sub(r'"[^"]*"|am/pm', "", style.lower()), re.ASCII):
         return None  # Such as an era, or another calendar.
-    if isinstance(value, datetime.timedelta):
-        return None if re.search("[dy]", style, re.IGNORECASE) else str(format_timedelta(value, style))
-    return str((format_time if isinstance(value, datetime.time) else format_datetime)(value, style, locale or "en"))
+    with contextlib.suppress(ValueError):
+        if isinstance(value, datetime.timedelta):
+            return str(format_timedelta(value, style))
+        return str((format_time if isinstance(value, datetime.time) else format_datetime)(value, style, locale or "en"))
+    return None
 
 
 def _number(value: float, style: str) -> str | None:
