@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from memsearcher.datasets.columns import ReadOptions
 from memsearcher.evaluation import CONCURRENCY
 from memsearcher.evaluation.options import Options, Place, agent_options
 from memsearcher.utils.console import show_log
@@ -46,6 +47,10 @@ def evaluate(
     judge: str | None = None,
     judge_model: str | None = None,
     cjk: bool = False,
+    encoding: str | None = None,
+    question_column: str | None = None,
+    answer_column: str | Sequence[str] | None = None,
+    id_column: str | None = None,
     **agent: Any,
 ) -> dict[str, Any]:
     """Run or resume `memsearcher eval`, whose flags these are. Gives what its `summary.json` holds.
@@ -57,6 +62,7 @@ def evaluate(
     show_log()
     if (limit is not None and limit < 1) or concurrency < 1 or not temperature >= 0:
         raise UserError("limit and concurrency must be 1 or more, and temperature 0 or more.")
+    answer_column = [answer_column] if isinstance(answer_column, str) else answer_column
     options = Options(
         **vars(agent_options(model, retriever, **agent)),
         data=[os.fspath(one) for one in ([data] if isinstance(data, str | os.PathLike) else data)],
@@ -69,6 +75,7 @@ def evaluate(
         judge=judge,
         judge_model=judge_model,
         cjk=cjk,
+        reading=ReadOptions(encoding, id_column, question_column, answer_column),
     )
     summary, fault = run.evaluate(options)
     if fault:

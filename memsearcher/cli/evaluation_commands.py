@@ -9,6 +9,7 @@ from typing import Any
 
 from memsearcher.cli.agent_commands import add_agent_options, add_sampling_options, agent_keywords
 from memsearcher.cli.arguments import add_command, whole
+from memsearcher.cli.data_commands import add_read_options, read_options
 from memsearcher.cli.report_command import report_on
 from memsearcher.cli.tables import comparison_table, evaluation_table, fields_text
 from memsearcher.evaluation import CONCURRENCY
@@ -25,6 +26,7 @@ def add_commands(subcommands: Any) -> None:
     add("--limit", type=whole(1), help="only the first N questions of each dataset")
     add("--concurrency", type=whole(1), default=CONCURRENCY, help="questions at once; default: %(default)s")
     add_sampling_options(add)
+    add_read_options(command, "question", "answer")
 
     add = command.add_argument_group("scores").add_argument
     add("--judge", metavar="URL", help="an OpenAI-compatible endpoint, for model-labelled verdicts")
@@ -51,6 +53,7 @@ def evaluate(arguments: Namespace) -> None:
     from memsearcher.evaluation.run import evaluate, what_failed
 
     agent = vars(agent_options(**agent_keywords(arguments)))
+    arguments.reading = read_options(arguments)
     others = {field.name: getattr(arguments, field.name) for field in fields(Options) if field.name not in agent}
     summary, fault = evaluate(Options(**agent, **others))
     if arguments.json:

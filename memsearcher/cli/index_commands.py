@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from memsearcher.cli.arguments import add_command, add_group, whole
+from memsearcher.cli.data_commands import add_read_options, read_options
 from memsearcher.cli.tables import fields_text
 from memsearcher.utils.errors import UserError
 
@@ -18,7 +19,9 @@ def add_commands(subcommands: Any) -> None:
     add("folder", type=Path, nargs="?", default=Path("corpus-large"), metavar="DIR", help="default: %(default)s")
     add("--config", type=Path, help="a retriever_config.yaml to point at the files")
 
-    add = add_command(actions, "build", "index a corpus", build).add_argument
+    command = add_command(actions, "build", "index a corpus", build)
+    add_read_options(command, "text", "title")
+    add = command.add_argument
     add("corpus", type=Path, metavar="CORPUS", help="rows with contents, or title and text; or a folder of documents")
     add("--out", required=True, type=Path, help="the new index folder")
     add("--encoder", default="bm25", help="bm25 (default), or an E5 model such as intfloat/e5-base-v2")
@@ -59,7 +62,13 @@ def build(arguments: Namespace) -> None:
     from memsearcher.retrieval.build import build_index
 
     build_index(
-        arguments.corpus, arguments.out, arguments.encoder, arguments.vectors, arguments.link, arguments.workers
+        arguments.corpus,
+        arguments.out,
+        arguments.encoder,
+        arguments.vectors,
+        arguments.link,
+        arguments.workers,
+        reading=read_options(arguments),
     )
 
 

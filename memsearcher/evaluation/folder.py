@@ -38,7 +38,8 @@ def claim_folder(out: Path, settings: Mapping[str, Any], datasets: Sequence[Data
         check_unchanged(out / SETTINGS, settings, any(map(has_rows, out.glob(f"*/{PREDICTIONS}"))))
         for dataset in datasets:
             folder = out / dataset.name
-            if has_rows(folder / PREDICTIONS) and read_record(folder / DATASET)["sha256"] != dataset.sha256:
+            hashes = (dataset.sha256, dataset.numbered_sha256)
+            if has_rows(folder / PREDICTIONS) and read_record(folder / DATASET)["sha256"] not in hashes:
                 raise OtherSettings(
                     f"{folder} holds answers to other questions than those in {dataset.file}. "
                     f"Delete that folder, or {_OTHER_FOLDER}."

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from memsearcher.agent.runner import AgentCode
+from memsearcher.datasets.columns import NO_OPTIONS, ReadOptions
 from memsearcher.inference.settings import Engine
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.http_client import RetryPolicy
@@ -51,6 +52,7 @@ class Options(AgentOptions):
     judge: str | None
     judge_model: str | None
     cjk: bool
+    reading: ReadOptions = NO_OPTIONS
 
 
 def agent_options(

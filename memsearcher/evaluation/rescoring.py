@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-from memsearcher.datasets.formats.cells import as_text
-from memsearcher.datasets.questions import has_answer_field, read_answers
+from memsearcher.datasets.answers import answer_columns, read_answers
+from memsearcher.datasets.columns import as_text
 from memsearcher.datasets.rows import read_rows
 from memsearcher.evaluation import folder as layout
 from memsearcher.evaluation.metrics import METRICS, score_answer
@@ -23,7 +23,7 @@ def score_file(path: Path, cjk: bool) -> dict[str, Any]:
     tallies: dict[str, Tally] = defaultdict(Counter)
     unanswered = 0
     for place, row in read_rows(path, ("prediction",)):
-        if "prediction" not in row or not has_answer_field(row):
+        if "prediction" not in row or not answer_columns(row):
             raise UserError(f"{place} needs 'prediction' and 'golden_answers' (its fields: {list(row)!r:.300}).")
         prediction = as_text(row["prediction"])
         if prediction is None and row["prediction"] is not None and row["prediction"] == row["prediction"]:

@@ -26,7 +26,7 @@ Outcome = tuple[dict[str, Any], ServiceError | None]  # The summary, and the las
 
 def evaluate(options: Options) -> Outcome:
     index = describe_retriever(options)
-    datasets = open_datasets(resolve(options.data, options.data_dir), options.limit)
+    datasets = open_datasets(resolve(options.data, options.data_dir), options.limit, options.reading)
     return run_to_end(_evaluate(options, datasets, index))
 
 

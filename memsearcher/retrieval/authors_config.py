@@ -10,7 +10,7 @@ from pathlib import Path
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from memsearcher.datasets.formats.text import DAMAGE, open_text
+from memsearcher.datasets.formats.text import read_lines
 from memsearcher.retrieval.build import build_index
 from memsearcher.retrieval.gpu import check_cards, gpu_count
 from memsearcher.retrieval.index import SearchOptions
@@ -93,7 +93,7 @@ def _read(path: Path) -> _Config:
     try:
         values = yaml.safe_load(_text(path))
         config = TypeAdapter(_Config).validate_python(values)
-    except (yaml.YAMLError, RecursionError, *DAMAGE) as error:
+    except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{path} is not valid YAML ({' '.join(str(error).split())}). Mend it.") from None
     except ValidationError as error:
         faults = "; ".join(f"{(own['loc'] or ['the file'])[0]}: {own['msg']}" for own in error.errors())
@@ -104,8 +104,7 @@ def _read(path: Path) -> _Config:
 
 
 def _text(path: Path) -> str:
-    with open_text(path) as file:
-        return file.read()
+    return "".join(read_lines(path))
 
 
 def _located(file: Path, config: Path) -> Path:

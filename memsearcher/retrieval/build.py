@@ -4,6 +4,7 @@ import logging
 import shutil
 from pathlib import Path
 
+from memsearcher.datasets.columns import NO_OPTIONS, ReadOptions
 from memsearcher.datasets.corpus import read_corpus
 from memsearcher.retrieval.bm25 import index_words
 from memsearcher.retrieval.checks import check_encoder, check_row_count, require_memory
@@ -31,6 +32,7 @@ def build_index(
     vectors: Path | None = None,
     linked: bool = False,
     workers: int | None = None,
+    reading: ReadOptions = NO_OPTIONS,
 ) -> None:
     """`encoder` is "bm25" or an E5 model. `vectors` is that model's ready-made FAISS flat index over `corpus`."""
     if vectors and encoder == BM25:
@@ -38,12 +40,14 @@ def build_index(
     settings = None if encoder == BM25 else EncoderSettings.of(encoder)
     ready = FlatVectors(vectors) if vectors else None
     inputs: dict[str, object] = {"corpus": stamp(corpus), "vectors": vectors and stamp(vectors), "linked": linked}
+    if reading != NO_OPTIONS:
+        inputs["reading"] = reading
     if settings:
         inputs["encoder"] = settings, weights_fingerprint(model_folder(settings.model))
     else:
         _require_memory_for_bm25(corpus)
     with new_folder(out, inputs) as folder:
-        store = fill_store(folder, corpus, linked)
+        store = fill_store(folder, corpus, linked and reading == NO_OPTIONS, reading)
         if not settings:
             _require_memory_for_bm25(folder / PASSAGES)  # The corpus may have been compressed.
             index_words(folder, store)
@@ -62,11 +66,11 @@ def build_index(
     log.info("Indexed %d passages with %s in %s", len(store), encoder, out)
 
 
-def fill_store(folder: Path, corpus: Path, linked: bool) -> PassageStore:
+def fill_store(folder: Path, corpus: Path, linked: bool, reading: ReadOptions = NO_OPTIONS) -> PassageStore:
     """A corpus that cannot be linked is copied, by the reader that takes any format and explains any fault."""
     if not (folder / OFFSETS).exists() and not (linked and corpus.is_file() and link_passages(folder, corpus)):
         log.info("Copying the passages of %s", corpus)
-        copy_passages(folder, read_corpus(corpus))
+        copy_passages(folder, read_corpus(corpus, reading))
     return PassageStore(folder)
 
 

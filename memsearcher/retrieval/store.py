@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from memsearcher.agent.trajectory import Passage
+from memsearcher.datasets.corpus import lacks_title
 from memsearcher.datasets.formats.text import MAX_ROW_CHARS, is_tar, tar_files
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.files import json_line, replacing
@@ -75,7 +76,9 @@ def link_passages(folder: Path, corpus: Path) -> bool:
             progress = Progress("Reading passages, in MB", size // 10**6)
             for line in iter(lambda: file.readline(MAX_ROW_CHARS), b""):
                 if line.rstrip(b"\0").strip():
-                    _passage(line)
+                    contents = _passage(line).contents
+                    if b'"title"' in line and lacks_title(contents, json.loads(line.rstrip(b"\0")).get("title") or ""):
+                        return False
                     offsets.append(file.tell() - len(line))
                 progress.advance_to(file.tell() // 10**6)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError, tarfile.TarError):

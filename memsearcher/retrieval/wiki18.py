@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from memsearcher.datasets.downloads import Part, bytes_missing, fetch
-from memsearcher.datasets.formats.text import DAMAGE, damaged, open_bytes
+from memsearcher.datasets.formats.text import open_bytes
 from memsearcher.retrieval.build import fill_store
 from memsearcher.retrieval.checks import check_row_count
 from memsearcher.retrieval.encoder import EncoderSettings
@@ -64,9 +64,6 @@ def _fetch_corpus(corpus: Path, later: int) -> None:
         require_space(corpus.parent, with_offsets + max(later, bytes_missing(ARCHIVE, archive)))
         fetch(ARCHIVE, archive)
         log.info("Unpacking the corpus")
-        try:
-            with open_bytes(archive) as packed:
-                shutil.copyfileobj(packed, unpacked, 2**20)
-        except DAMAGE as error:
-            raise damaged(archive, error) from error
+        with open_bytes(archive) as packed:
+            shutil.copyfileobj(packed, unpacked, 2**20)
     ours.unlink(missing_ok=True)
