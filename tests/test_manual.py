@@ -9,6 +9,7 @@ from support.manual import PAGES, blocks, commands
 
 from memsearcher.cli.parser import build_parser
 from memsearcher.training.config_files import load_config
+from memsearcher.training.multirun import sweep
 
 
 def test_the_readme_lists_every_page():
@@ -24,7 +25,8 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in headings]
 
 
-def test_every_command_s_flags_and_settings_exist():
+def test_every_command_s_flags_and_settings_exist(monkeypatch):
+    monkeypatch.chdir(ROOT)
     lines = [
         line for page in PAGES for kind, code in blocks(page) if kind.startswith("bash") for line in commands(code)
     ]
@@ -35,4 +37,4 @@ def test_every_command_s_flags_and_settings_exist():
             match[2], comments=True
         )
         if overrides := getattr(build_parser().parse_args(words), "overrides", None):
-            load_config(overrides)
+            (sweep if "--multirun" in words else load_config)(overrides)

@@ -28,6 +28,8 @@ def score_answer(
     Normalisation leaves nothing of a golden answer such as A, which no answer at all then matches. Unless the
     `published` rule is asked for, such a one keeps its articles, or if it has no word, its signs.
     """
+    if not published:  # An accent is the same whether or not it is a character of its own.
+        prediction, *golden_answers = (unicodedata.normalize("NFC", text) for text in (prediction, *golden_answers))
     scores = []
     for gold in golden_answers:
         forms: list[Callable[[str], str]] = [normalize] if published else [normalize, _with_articles, str.strip]

@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
+from memsearcher.datasets.answers import answer_columns, read_answers
 from memsearcher.datasets.benchmarks import BENCHMARKS
-from memsearcher.datasets.formats.cells import as_text
-from memsearcher.datasets.questions import has_answer_field, read_answers
+from memsearcher.datasets.columns import as_text
 from memsearcher.datasets.rows import read_rows
 from memsearcher.evaluation import folder as layout
 from memsearcher.evaluation.metrics import METRICS, normalize, score_answer
@@ -25,7 +25,7 @@ def score_file(path: Path, cjk: bool, keep_articles: bool = False) -> dict[str, 
     is_own = (path.parent / layout.DATASET).is_file() and path.resolve().parent.name not in BENCHMARKS
     published, unanswered, emptied = not (keep_articles or is_own), 0, 0
     for place, row in read_rows(path, ("prediction",)):
-        if "prediction" not in row or not has_answer_field(row):
+        if "prediction" not in row or not answer_columns(row):
             raise UserError(f"{place} needs 'prediction' and 'golden_answers' (its fields: {list(row)!r:.300}).")
         prediction = as_text(row["prediction"])
         if prediction is None and row["prediction"] is not None and row["prediction"] == row["prediction"]:

@@ -61,7 +61,7 @@ def _tally(folder: Path, protocol: Mapping[str, Any], cjk: bool) -> tuple[Tallie
     published = folder.name in BENCHMARKS
     for row in read_log(folder / layout.PREDICTIONS):
         stop_reasons[row["stop_reason"]] += 1
-        causes[diagnose(row, protocol)] += 1
+        causes[diagnose(row, protocol, published=published)] += 1
         scores = score_answer(row["prediction"], row["golden_answers"], cjk, published) if row["golden_answers"] else {}
         for name, value in (scores | _costs(row["turns"])).items():
             tallies[name][value] += 1

@@ -147,3 +147,7 @@ def test_the_prompt_states_the_limits_that_hold():
     trained = load_config(["protocol=default"], {"protocol": limits}).protocol
     for protocol in (trained, with_changes(load_protocol("default"), limits)):
         assert '"top_n": 2}}' in protocol.system and "from 1 to 3; leave it out to get 2." in protocol.system
+
+
+def test_an_accent_matches_however_it_is_encoded():
+    assert score_answer("Z\u00fcrich", ["Zu\u0308rich"])["em"] == 1
