@@ -49,3 +49,13 @@ def test_an_evaluation_is_compared_and_reported(stored, cli):
     assert json.loads(cli("compare", out, out, "--json").ok().out)["quiz.n"] == 3
     cli("report", stored / "run").ok()
     assert '"bad_format":3' in (stored / "run/report.html").read_text()
+
+
+def test_an_evaluation_that_84c7ca7_began_resumes(tmp_path, cli):
+    """It was made from the run in `second`, in another place, and its last answer was removed."""
+    run_folder, out = ROOT / "tests/stored/second/run", tmp_path / "out"
+    begun = read_jsonl(shutil.copytree(ROOT / "tests/stored/unfinished_evaluation", out) / "quiz/predictions.jsonl")
+    inputs = ["--retriever", run_folder / "index", "--data", run_folder / "quiz.jsonl", "--engine", "transformers"]
+    resumed = cli("eval", "--model", run_folder / "global_step_1", *inputs, "--out", out).ok()
+    *kept, added = read_jsonl(out / "quiz/predictions.jsonl")
+    assert "2 answered before" in resumed.err and kept == begun and added["id"] == "c"

@@ -12,6 +12,7 @@ from memsearcher.agent.parsing import SEARCH_TOOL
 from memsearcher.agent.tools import Tool, search_arguments
 from memsearcher.agent.trajectory import Context, Passage, Reply, Search, StopReason, Trajectory, Turn
 from memsearcher.utils.errors import BadCall, UserError
+from memsearcher.utils.text import encodable
 
 T = TypeVar("T")
 Observer = Callable[[Event], None]
@@ -51,6 +52,7 @@ class Episode:
         self._unshown: list[Search] = []
         self._text = ""  # The current context, for servers that take text.
         self._limit = 0  # Of the current context, in tokens.
+        self._is_sampling = False
         self.fault: UserError | None = None  # Of an engine, a retriever or a tool.
 
     def begin_turn(self, with_history: bool = False) -> None:
@@ -65,6 +67,7 @@ class Episode:
 
     async def ask(self, memory: str = "", passages: Sequence[Passage] = (), template: str | None = None) -> Reply:
         """Open a fresh context with the prompt, and sample a reply. `template` replaces the protocol's user text."""
+        self._refuse_overlap()
         for slot, value in (("{memory}", memory), ("{passages}", passages)):
             if value and slot not in (template or self.protocol.user):
                 raise ValueError(f"the prompt has no {slot}. Give ask() a template that has one")
@@ -77,6 +80,7 @@ class Episode:
 
     async def show_results(self, prefilled: bool = False) -> Reply:
         """Add what the last calls found to the context, and sample a reply: a memory, or if `prefilled` an action."""
+        self._refuse_overlap()
         if not self._text:
             raise ValueError("show_results() needs a context. Call ask() first")
         text = self._chat.results(self._unshown, prefilled)
@@ -99,6 +103,10 @@ class Episode:
                 self._record(Search(None, [], f"{mistake!s:.{_MAX_ERROR_CHARS}}" or "the call was refused", call))
 
     async def search(self, query: str, top_n: int | None = None, call: str = "") -> list[Passage]:
+        if not query.strip():  # A strategy may search for what the policy wrote, and that is no fault of a server.
+            self._record(Search(None, [], "query must be some text", call))
+            return []
+        query = encodable(query[: self.protocol.max_query_chars])
         passages = self._fitted(await self._watched(self._searcher.search(query, top_n or self.protocol.default_top_n)))
         self._record(Search(query, passages, call=call))
         return passages
@@ -151,6 +159,10 @@ class Episode:
         else:
             self._record(Search(None, self._fitted(found), call=call, tool=name))
 
+    def _refuse_overlap(self) -> None:
+        if self._is_sampling:
+            raise ValueError("an episode samples one reply at a time. Await each before the next")
+
     async def _watched(self, work: Awaitable[T]) -> T:
         try:
             return await work
@@ -168,7 +180,11 @@ class Episode:
         prompt, max_tokens = tuple(context.token_ids), min(room, max_tokens)
         seed, text = self._rng.getrandbits(31), chat.for_server(self._text)
         request = Request(prompt, max_tokens, chat.stop_ids, self._sampling, seed, text, chat.stop_text)
-        sampled = await self._watched(self._sampler.sample(request))
+        self._is_sampling = True
+        try:
+            sampled = await self._watched(self._sampler.sample(request))
+        finally:
+            self._is_sampling = False
         if isinstance(sampled, Completion):
             token_ids = sampled.token_ids
             context.add_sampled(token_ids, sampled.logprobs)

@@ -13,6 +13,7 @@ _ACCENTS = dict(
 _ACCENT = re.compile(r"\\([`'^~=.\"]|[uHvck](?=\{))(?:\{(\w)\}|(\w))")
 _REWRITES = [
     (r"^\$(.*[^\\])\$$|^\\\((.*)\\\)$", r"\1\2"),
+    (r"(?<=\d)(?=\\[dt]?frac)", " "),
     (r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}", r"\1/\2"),
     (r"\^\\circ|\^\{\\circ\}|\\textdegree\b", "°"),
     (r"(?<=\d)\^\{(st|nd|rd|th|\{(?:st|nd|rd|th)\})\}", r"\1"),
@@ -27,6 +28,8 @@ def plain_text(boxed: str) -> str:
     text = boxed.strip()
     if not re.search(r"\\|\{,\}|\^\{|^\$.*\$$", text):
         return text
+    if re.search(r'\\"(?![\w{])', text):  # Quotation marks, escaped as in JSON, and no umlauts.
+        text = text.replace('\\"', '"')
     text = _ACCENT.sub(lambda m: unicodedata.normalize("NFC", (m[2] or m[3]) + _ACCENTS[m[1]]), _STYLE.sub("", text))
     for pattern, replacement in _REWRITES:
         text = re.sub(pattern, replacement, text)

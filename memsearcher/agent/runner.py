@@ -37,6 +37,8 @@ class AgentCode:
     def fitted(self, protocol: Protocol) -> Protocol:
         """`protocol` for this code. A tool that the model was trained with keeps the lines that it had then."""
         if self.strategy and self.strategy.is_own:
+            if protocol.is_original:
+                raise UserError("The original protocol is for the memsearcher agent only. Set the protocol to default.")
             protocol = replace(protocol, agent=self.strategy.short_name)
         elif protocol.agent not in STRATEGIES:
             raise UserError(

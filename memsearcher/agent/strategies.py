@@ -96,7 +96,7 @@ STRATEGIES: dict[str, Callable[[Episode], Awaitable[Trajectory]]] = {
 
 
 async def _search(episode: Episode, query: str) -> list[Passage]:
-    return await episode.search(query.strip()[: episode.protocol.max_query_chars], episode.protocol.default_top_n)
+    return await episode.search(query.strip())
 
 
 def _first_sentence(text: str) -> str:

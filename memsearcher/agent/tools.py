@@ -3,22 +3,24 @@
 import asyncio
 import inspect
 import json
+import math
 import re
+import socket
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, get_type_hints
 
 from pydantic import ConfigDict, PydanticUserError, ValidationError, create_model
 from pydantic_core import to_json
-from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_exponential
+from tenacity import AsyncRetrying, RetryError, retry_if_exception, stop_after_attempt, wait_exponential
 
 from memsearcher.agent.parsing import SEARCH_TOOL
 from memsearcher.agent.protocol import Protocol
 from memsearcher.agent.trajectory import Passage
-from memsearcher.utils.errors import BadCall, ServiceError, UserError
+from memsearcher.utils.errors import BadCall, FunctionOutage, ServiceError, UserError
 from memsearcher.utils.user_code import Function, Given
 
-_OUTAGES = (ConnectionError, TimeoutError, ServiceError)
+_OUTAGES = (ConnectionError, TimeoutError, socket.gaierror, ServiceError)
 _TRIES = 3
 _LINES = """You may also call {name}. {description}
 <tool_call>{{"name": "{name}", "arguments": {{...}}}}</tool_call>
@@ -63,10 +65,10 @@ class Tool:
         result = await call_with_retries(self.function, question_id, (BadCall,), **checked)
         if isinstance(result, str) or (isinstance(result, list) and all(isinstance(p, Passage) for p in result)):
             return result
-        if result is None or result != result:
+        if result is None or (isinstance(result, float) and math.isnan(result)):
             raise self.function.fault(f"gave {result}, not a result", question_id)
         with self.function.blamed(question_id):
-            return to_json(result).decode()
+            return to_json(result.tolist() if hasattr(result, "tolist") else result).decode()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_arguments"}
@@ -116,15 +118,26 @@ async def call_with_retries(
         result = await asyncio.to_thread(function.function, *inputs, **named)
         return await result if inspect.isawaitable(result) else result
 
-    retry, wait = retry_if_exception_type(_OUTAGES), wait_exponential(0.25)
-    try:
-        with function.blamed(question_id, (*_OUTAGES, *passing)):
-            return await AsyncRetrying(stop=stop_after_attempt(_TRIES), wait=wait, retry=retry, reraise=True)(call)
-    except _OUTAGES as error:
-        raise ServiceError(
-            f"The {function.role} {function.short_name} failed {_TRIES} times ({error!r:.200}). "
-            "Check what it connects to, and run the same command again."
-        ) from error
+    def is_outage(error: BaseException) -> bool:
+        return not isinstance(error, passing) and _is_outage(error)
+
+    retrying = AsyncRetrying(
+        stop=stop_after_attempt(_TRIES), wait=wait_exponential(0.25), retry=retry_if_exception(is_outage)
+    )
+    with function.blamed(question_id, (FunctionOutage, *passing)):
+        try:
+            return await retrying(call)
+        except RetryError as error:
+            cause = error.last_attempt.exception()
+            raise FunctionOutage(
+                f"The {function.role} {function.short_name} failed {_TRIES} times ({cause!r:.200}). "
+                "Check what it connects to."
+            ) from cause
+
+
+def _is_outage(error: BaseException | None) -> bool:
+    """requests, httpx and their like raise errors of their own, from the socket's."""
+    return error is not None and (isinstance(error, _OUTAGES) or _is_outage(error.__cause__ or error.__context__))
 
 
 def _without_titles(schema: dict[str, Any]) -> dict[str, Any]:

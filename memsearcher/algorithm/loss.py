@@ -8,8 +8,9 @@ from memsearcher.algorithm.settings import LossSettings
 
 def token_losses(policy_loss: Tensor, tokens: Tokens, settings: LossSettings) -> dict[str, Tensor]:
     """The `loss`, and its parts for the log. `policy_loss` is what the objective gave."""
-    if settings.old_policy == "sampler":
+    if settings.old_policy == "sampler" and settings.objective != "cispo":
         # The ratio is now also the importance weight from another engine or older weights, so it is truncated.
+        # CISPO has done that itself.
         policy_loss = policy_loss * (settings.importance_cap / tokens.log_ratio.detach().exp()).clamp(max=1)
 
     to_reference = (tokens.reference_logprobs - tokens.logprobs).clamp(max=MAX_LOG_RATIO)

@@ -51,7 +51,7 @@ def as_csv(rows: Sequence[Row]) -> str:
 
     records = [row.labels | {"dataset": row.dataset} | _numbers(row) for row in rows]
     columns = list(dict.fromkeys(name for record in records for name in record))
-    lines = [columns, *([record.get(name) for name in columns] for record in records)]
+    lines: list[list[Any]] = [columns, *([record.get(name) for name in columns] for record in records)]
     csv.writer(file := io.StringIO()).writerows(map(cell, line) for line in lines)
     return "\ufeff" + file.getvalue()
 

@@ -134,9 +134,9 @@ def _train_each(arguments: Namespace) -> None:
         log.info("Run %d of %d: %s", number, len(configs), config.save_path)
         try:
             _train(config)
-        except UserError as error:
-            log.warning("Run %d failed: %s", number, error)
-            failed.append(f"{config.save_path}: {error}")
+        except Exception as error:
+            log.warning("Run %d failed: %s", number, error, exc_info=not isinstance(error, UserError))
+            failed.append(f"{config.save_path}: {error!s:.1000}")
     if failed:
         raise UserError(f"{len(failed)} of {len(configs)} runs failed. The same command resumes them all. {failed[0]}")
 

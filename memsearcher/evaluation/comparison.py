@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from memsearcher.evaluation.summary import JUDGED
 from memsearcher.utils import run_layout
 from memsearcher.utils.errors import UserError, did_you_mean
 from memsearcher.utils.files import read_record
-from memsearcher.utils.settings import flatten
+from memsearcher.utils.settings import flatten, shipped
 
 log = logging.getLogger(__name__)
 
@@ -80,8 +79,7 @@ def _expanded(folder: Path) -> Iterator[Path]:
     def holds_results(path: Path) -> bool:
         return (path / layout.SETTINGS).is_file() or (path / run_layout.CONFIG).is_file()
 
-    inside = sorted(filter(holds_results, folder.glob("*"))) if not holds_results(folder) else [folder]
-    if not inside:
+    if not (inside := list(filter(holds_results, [folder, *sorted(folder.glob("*"))]))):
         raise UserError(f"{folder} is not an evaluation folder or a run, and holds none. Give an --out or a save_path.")
     yield from inside
 
@@ -110,16 +108,20 @@ def _run_settings(run: Path) -> dict[str, Any]:
     """A path inside the run's own folder counts from there."""
     try:
         settings = dict(flatten(yaml.safe_load((run / run_layout.CONFIG).read_bytes())))
-        inside = re.compile(f"^(.*/)?{re.escape(Path(settings['save_path']).name)}/")
+        home = Path(settings["save_path"]).parts
     except (yaml.YAMLError, AttributeError, KeyError) as error:
         raise UserError(f"{run / run_layout.CONFIG} is not as a run saves it. Restore it, or leave it out.") from error
 
     def plain(value: Any) -> Any:
         if isinstance(value, list):
             return ", ".join(str(plain(one)) for one in value)
-        return inside.sub("", value) if isinstance(value, str) else value
+        parts = Path(value).parts if isinstance(value, str) else ()
+        depth = next((depth for depth in range(1, len(parts)) if parts[:depth] == home[-depth:]), 0)
+        return "/".join(parts[depth:]) if depth else value
 
-    return {key: plain(value) for key, value in settings.items()}
+    # A run from before a setting existed had that setting's default.
+    defaults = {key: value for key, value in flatten(shipped("train")) if key != "defaults"} | {"advantage": "grpo"}
+    return {key: plain(value) for key, value in (defaults | settings).items()}
 
 
 def _key(name: str, results: Sequence[_Result]) -> str:
@@ -167,7 +169,8 @@ def _grouped_by(results: Sequence[_Result], keys: Sequence[str]) -> list[tuple[d
 def _grouped_by_all(results: Sequence[_Result]) -> list[tuple[dict[str, Any], list[_Result]]]:
     """Rows are named by the settings that differ, or by their folders if those are too many or too long."""
     groups = _split(results, keys := _differing(results))
-    if any(len(_split(group, _SEEDS)) < len(group) for group in groups):  # They differ in what no setting shows.
+    if any(len(_split(group, _SEEDS)) < len(group) for group in groups):
+        log.warning("Some of these have the same settings and seed, so none is folded. --by would fold them.")
         return [({"run": result.name}, [result]) for result in results]
     short = [key for key in keys if all(len(str(one.settings.get(key))) <= _MAX_LABEL_CHARS for one in results)]
     if 0 < len(short) <= _MAX_LABELS and len(_split(results, short)) == len(groups):

@@ -7,6 +7,7 @@ NAME/predictions.jsonl, failed.jsonl, verdicts.jsonl, metric_score.txt
 """
 
 import json
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,8 @@ from memsearcher.utils.errors import UserError
 from memsearcher.utils.files import locked, read_record, write_record
 from memsearcher.utils.hub import NO_WEIGHTS
 from memsearcher.utils.settings import flatten
+
+log = logging.getLogger(__name__)
 
 SETTINGS, SUMMARY, JUDGE = "settings.json", "summary.json", "judge.json"
 DATASET, PREDICTIONS, FAILED = "dataset.json", "predictions.jsonl", "failed.jsonl"
@@ -39,7 +42,7 @@ def claim_folder(out: Path, settings: Settings, datasets: Sequence[Dataset]) -> 
         if not (out / SETTINGS).is_file() and any(path.exists() for path in theirs):
             raise UserError(f"{out} holds files that an evaluation would overwrite. Move them, or {_OTHER_FOLDER}.")
         if any(map(has_rows, out.glob(f"*/{PREDICTIONS}"))):
-            check_unchanged(out / SETTINGS, settings, _of_the_same_model)
+            check_unchanged(out / SETTINGS, settings, _of_the_same_model if (out / SUMMARY).exists() else _mended)
         for dataset in datasets:
             folder = out / dataset.name
             hashes = (dataset.sha256, dataset.numbered_sha256)
@@ -78,6 +81,14 @@ def _of_the_same_model(before: Settings, now: Settings) -> set[str]:
             if all(Path(str(own.get(key))).name == Path(own["model"]).name for own in (before, now)):
                 free.add(key)
     return free
+
+
+def _mended(before: Settings, now: Settings) -> set[str]:
+    """A bug in the user's code may have stopped an evaluation, which goes on once it is fixed."""
+    hashes = (key for key in now if key.startswith(("code.", "retriever.function.")) and key.endswith(".sha256"))
+    if edited := {key for key in hashes if before.get(key, now[key]) != now[key]}:
+        log.warning("Your code has changed since the first of these answers: %s.", ", ".join(sorted(edited)))
+    return _of_the_same_model(before, now) | edited
 
 
 def dataset_folders(out: Path) -> list[Path]:

@@ -19,6 +19,8 @@ _SHARES = ("clip_share", "dual_clip_share")
 def load_objective(loss: LossSettings, given: Given | None = None) -> Function:
     objective = Function("objective", given or loss.objective, OBJECTIVES)
     arguments = {name: getattr(loss, name) for name in _SHARED_SETTINGS if name in objective.parameters}
+    for name in getattr(objective.function, "keywords", ()):  # Those of a partial stand.
+        arguments.pop(name, None)
     for name, default in _SHARED_SETTINGS.items():
         if name not in arguments and getattr(loss, name) != default:
             raise UserError(
@@ -60,6 +62,8 @@ def _checked(result: Any, tokens: Tokens, objective: Function, question_id: str)
             raise objective.fault(f"gave {found} as {name}, not a tensor of [{len(tokens.logprobs)}]", question_id)
         if can_be_finite and not values.isfinite().all():
             raise objective.fault(f"gave NaN or infinity in its {name}", question_id)
+    if not losses.requires_grad and losses.any():
+        raise objective.fault("gave losses with no gradient, from which nothing is learnt", question_id)
     # Its own backward pass is tried here, because a rank that failed in the model's would leave the others waiting.
     if losses.requires_grad:
         inputs = [tokens.logprobs, tokens.entropy]

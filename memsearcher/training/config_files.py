@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,12 @@ from memsearcher.agent.runner import AgentCode
 from memsearcher.algorithm.advantages import ADVANTAGES
 from memsearcher.algorithm.rewards import REWARDS
 from memsearcher.algorithm.settings import IMPLIED
+from memsearcher.learner.checkpoints import saved_steps
 from memsearcher.learner.objective import load_objective
 from memsearcher.training.config import Config, Functions
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.files import FORMAT_VERSION
-from memsearcher.utils.run_layout import CONFIG
+from memsearcher.utils.run_layout import CONFIG, WARM_START
 from memsearcher.utils.settings import (
     GROUPS,
     as_choice,
@@ -34,18 +35,21 @@ from memsearcher.utils.settings import (
 from memsearcher.utils.user_code import Function
 
 _BEFORE_THEY_EXISTED = {"data.drop_last": False, "learner.mini_batches": "even"}  # Of settings that recipes change.
-_FUNCTIONS = ("reward", "advantage", "loss.objective", "agent", "tools", "retriever")
+_FUNCTIONS = ("reward", "advantage", "loss.objective", "agent", "retriever")
 
 
 def load_config(overrides: Sequence[str], settings: Mapping[str, Any] | None = None) -> Config:
     """`overrides` are Hydra's. `settings` come after them, nested or dotted, and may hold functions."""
-    overrides, updates, given = _sorted_out(overrides, dict(flatten(settings or {})))
+    overrides, chosen = _take_choices(overrides, dotted := dict(_dotted(settings or {})))
+    given, updates = _take_functions(dotted), _plain(dotted)
+    overrides[:0] = [_as_override(key, name) for key, name in chosen.items() if is_choice(key, name) and name != "null"]
     values = compose_settings("train", overrides, updates)
     stored = _stored(Path(str(values["save_path"])).expanduser())
     if older := _predated(stored):
         values = compose_settings("train", [*(f"{key}={value}" for key, value in older.items()), *overrides], updates)
-    agent = given.get("agent") or values.get("agent")
-    values.pop("agent", None)
+    agent = values.pop("agent", None)  # A recipe's own, which any that the command names replaces.
+    if "agent" in chosen:
+        agent = None if is_choice("agent", chosen["agent"]) else chosen["agent"]
     config = validate(Config, with_implied(values) | {"functions": None})
 
     reward = Function("reward", given.get("reward", config.reward), REWARDS)
@@ -54,7 +58,7 @@ def load_config(overrides: Sequence[str], settings: Mapping[str, Any] | None = N
         reward.taking("trajectory", "question", arguments=config.reward_args),
         advantage.taking("group", arguments=config.advantage_args),
         load_objective(config.loss, given.get("loss.objective")),
-        AgentCode(agent, given.get("tools", config.tools)),
+        AgentCode(given.get("agent", agent), given.get("tools", config.tools)),
         Function("retriever", given["retriever"]).taking("query", "top_n") if "retriever" in given else None,
     )
     protocol = functions.agent.fitted(with_limits_stated(config.protocol))
@@ -93,34 +97,44 @@ def config_yaml(config: Config) -> str:
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
-def _sorted_out(overrides: Sequence[str], settings: dict[str, Any]) -> tuple[list[str], dict[str, Any], dict[str, Any]]:
-    """Hydra's overrides, the values to set after them, and the functions and names of code, which it cannot hold."""
+def _dotted(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """As `flatten`, but a function's argument stays whole."""
+    for key, value in settings.items():
+        if isinstance(value, Mapping) and "_args." not in prefix + key:
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _take_choices(overrides: Sequence[str], settings: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
+    """The other overrides, and what is named for each of `GROUPS`, which is taken out of `settings`."""
     rest, chosen = [], {}
     for override in overrides:
         key, is_set, value = override.partition("=")
-        if key in GROUPS and is_set and value != "null" and not value.startswith("{"):
+        if key in GROUPS and is_set and not value.startswith("{"):
             chosen[key] = value[1:-1] if value[:1] == value[-1:] in ("'", '"') else value
         else:
             rest.append(override)
-    plain = {key: _plain(value) for key, value in settings.items()}
-    chosen |= {key: os.fspath(settings[key]) for key in GROUPS if isinstance(plain.get(key), str)}
-    given = {key: plain.pop(key) for key in _FUNCTIONS if callable(plain.get(key))}
-    if not isinstance(tools := given.get("tools") or plain.pop("tools", None), list | None):
-        tools = [tools]
-    given |= {} if tools is None else {"tools": tools}
-    if isinstance(retriever := plain.get("retriever"), str):
-        plain["retriever.url" if "://" in retriever else "retriever.index"] = plain.pop("retriever")
-    for group, name in chosen.items():
-        plain.pop(group, None)
-        if not is_choice(group, name):
-            given[group] = name
-        elif group == "protocol" and (name.endswith(".json") or "/" in name) and not is_yaml(name):
-            rest.insert(0, f"protocol={store_choice('protocol', _plain(asdict(load_protocol(name)), as_text=True))}")
-        elif re.fullmatch(r"[\w-]+", choice := as_choice(group, name)):
-            rest.insert(0, f"{group}={choice}")
-        else:
-            raise UserError(f"There is no {group} '{name}'. Give a .yaml file, or: {', '.join(choices(group))}.")
-    return rest, plain, given
+    named = [key for key in GROUPS if isinstance(settings.get(key, 0), str | os.PathLike | None)]
+    return rest, chosen | {key: os.fspath(settings.pop(key) or "null") for key in named}
+
+
+def _take_functions(settings: dict[str, Any]) -> dict[str, Any]:
+    """What Hydra cannot hold. A retriever that is no function becomes the setting for its kind."""
+    given = {key: settings.pop(key) for key in _FUNCTIONS if callable(settings.get(key))}
+    if (tools := settings.pop("tools", None)) is not None:
+        given["tools"] = list(tools) if isinstance(tools, list | tuple) else [tools]
+    if isinstance(retriever := settings.get("retriever"), str | os.PathLike):
+        settings["retriever.url" if "://" in str(retriever) else "retriever.index"] = settings.pop("retriever")
+    return given
+
+
+def _as_override(group: str, name: str) -> str:
+    if group == "protocol" and (name.endswith(".json") or "/" in name) and not is_yaml(name):
+        return f"protocol={store_choice(group, _plain(asdict(load_protocol(name)), as_text=True))}"
+    if not re.fullmatch(r"[\w-]+", choice := as_choice(group, name)):
+        raise UserError(f"There is no {group} '{name}'. Give a .yaml file, or: {', '.join(choices(group))}.")
+    return f"{group}={choice}"
 
 
 def _plain(value: Any, as_text: bool = False) -> Any:
@@ -137,7 +151,8 @@ def _plain(value: Any, as_text: bool = False) -> Any:
 def _stored(run: Path) -> dict[str, Any]:
     """The dotted settings of a run that has checkpoints."""
     try:
-        return dict(flatten(yaml.safe_load((run / CONFIG).read_bytes()))) if any(run.glob("*/actor")) else {}
+        has_checkpoints = saved_steps(run) or saved_steps(run / WARM_START)
+        return dict(flatten(yaml.safe_load((run / CONFIG).read_bytes()))) if has_checkpoints else {}
     except (OSError, AttributeError, yaml.YAMLError):  # It is no run, which claiming the folder will tell.
         return {}
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ It answers questions by searching, and keeps only a short memory between turns
 It needs the prompts in `protocol.json`, which `memsearcher` reads from this folder:
 
 ```bash
-memsearcher ask "QUESTION" --model THIS_FOLDER --retriever INDEX_OR_URL
+memsearcher ask "QUESTION" --model THIS_FOLDER --retriever INDEX_OR_URL{flags}
 ```
 
 ## Measured results
@@ -67,6 +68,7 @@ def write_card(folder: Path) -> None:
     run = folder.parents[warm]
     text = _CARD.format(
         metadata=yaml.safe_dump(metadata),
+        flags=_code_flags(config),
         stage=f"{step} supervised steps" if warm else f"{step} steps of GRPO",
         results=_results(run / EVALUATION, str(folder.relative_to(run)), step),
         recipe=_recipe(config, metadata.get("base_model")) if config else "The checkpoint did not record its settings.",
@@ -93,11 +95,19 @@ def _recipe(config: dict[str, Any], base_model: str | None) -> str:
     recipe = {"model": base_model or Path(config["model"]).name, "protocol": config["protocol"]["name"]}
     recipe["training_files"] = [Path(file).name for file in config["data"]["train"]]
     recipe |= {key: config[key] for key in _RECIPE if key in config}
+    for section, key in ((recipe, "reward_args"), (recipe, "advantage_args"), (recipe["loss"], "objective_args")):
+        for name, value in section.get(key, {}).items():  # Text may be a key or a path.
+            section[key][name] = value if isinstance(value, int | float | None) else "(not shown)"
     for role, record in config.get("code", {}).items():  # By its name and hash, and not by its path.
         (recipe["loss"] if role == "objective" else recipe)[role] = record
     if source := config["sft"].get("trajectories"):
         recipe["sft"]["trajectories"] = Path(source).name
     return "".join(f"    {line}\n" for line in yaml.safe_dump(recipe, sort_keys=False).splitlines())
+
+
+def _code_flags(config: dict[str, Any]) -> str:
+    roles = ((role.partition(" ")[0], record["name"]) for role, record in config.get("code", {}).items())
+    return "".join(f" --{role} {shlex.quote(name)}" for role, name in roles if role in ("agent", "tool"))
 
 
 def _score(result: dict[str, Any], metric: str) -> str:

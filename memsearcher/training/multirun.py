@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
@@ -23,18 +24,19 @@ def sweep(overrides: Sequence[str]) -> list[Config]:
         raise UserError(f"That would be more than {MAX_RUNS} runs. Give fewer values.")
     combinations = list(itertools.product(*values))
     configs = [load_config(combination) for combination in combinations]
-    if len({config.save_path for config in configs}) == len(configs):
-        return configs
-    swept = [place for place, own in enumerate(values) if len(own) > 1]
+    swept = [place for place, given in enumerate(values) if len(given) > 1]
     names = [_folder_name([combination[place] for place in swept]) for combination in combinations]
-    if len(set(names)) < len(names):
+    apart = len({config.save_path for config in configs}) == len(configs)
+    if len(set(names)) < len(names) and not apart:
         raise UserError(
             f"Two runs would both be {max(names, key=names.count)}. Give each value once, or rename a file."
         )
-    return [
-        load_config(combination, {"save_path": config.save_path / name})
-        for combination, config, name in zip(combinations, configs, names, strict=True)
-    ]
+
+    def placed(combination: Sequence[str], config: Config, name: str) -> Config:
+        settings: dict[str, Any] = {"experiment_name": name} if name and config.experiment_name == "run" else {}
+        return load_config(combination, settings | ({} if apart else {"save_path": config.save_path / name}))
+
+    return list(map(placed, combinations, configs, names))
 
 
 def _values(override: str) -> list[str]:

@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 _FREE_ON_RESUME = (
     *("steps", "save_", "keep_last", "validate_every", "allow_changes", "recovery.", "timeouts."),
     *("device", "logger", "project_name", "experiment_name", "cluster.", "sampler."),
-    *("data.dir", "data.test", "retriever.url", "retriever.index", "rollout.save_every", "code."),
+    *("data.dir", "data.test", "retriever.url", "retriever.index", "rollout.save_every"),
     *("learner.micro_batch_tokens", "learner.activation_checkpointing", "learner.max_skipped_updates"),
 )
 _NEVER_FREE = ("learner.lora_", "sft.", "demo", "replay_of")  # The checkpoints would not fit, or their reference.
@@ -142,7 +142,7 @@ def _check_contents(run: Path, settings: dict[str, Any], warn: bool = False) -> 
     before, now = (dict.fromkeys(optional, "nothing") | values for values in (before, now))
     changed = [key for key in now if key in before and before[key] != now[key]]
     if saved_steps(run):
-        conflicts = [key for key in changed if not key.startswith(_FREE_ON_RESUME)]
+        conflicts = [key for key in changed if not key.startswith(_FREE_ON_RESUME) and not key.endswith(".sha256")]
         if any(read_log(run / VALIDATION)):  # Scores on other questions would decide which checkpoint is the best.
             conflicts += [key for key in changed if key.startswith("data.test")]
     else:

@@ -10,7 +10,7 @@ from memsearcher.agent.trajectory import Question, Rollout, Trajectory
 from memsearcher.algorithm.group import Group, TurnAdvantages
 from memsearcher.algorithm.rewards import Reward
 from memsearcher.training.config import Config
-from memsearcher.utils.coroutines import all_of, run_to_end
+from memsearcher.utils.coroutines import all_of, run_on_lasting_loop
 from memsearcher.utils.user_code import Function
 
 
@@ -19,16 +19,12 @@ def score(rollouts: Sequence[Rollout], config: Config) -> list[Group]:
     reward, advantage = config.functions.reward, config.functions.advantage
     jobs = [(trajectory, question) for question, trajectories in rollouts for trajectory in trajectories]
     results = []
-    try:
-        for trajectory, question in jobs:
-            with reward.blamed(question.id):
-                results.append(reward(trajectory, question))
-        if any(map(inspect.isawaitable, results)):
-            waiting = (_awaited(result, reward, question) for result, (_, question) in zip(results, jobs, strict=True))
-            results = run_to_end(all_of(waiting))
-    finally:
-        for unfinished in filter(inspect.iscoroutine, results):
-            unfinished.close()
+    for trajectory, question in jobs:
+        with reward.blamed(question.id):
+            results.append(reward(trajectory, question))
+    if any(map(inspect.isawaitable, results)):
+        waiting = (_awaited(result, reward, question) for result, (_, question) in zip(results, jobs, strict=True))
+        results = run_on_lasting_loop(all_of(waiting))
 
     given = iter(results)
     groups = [

@@ -1,6 +1,8 @@
 """Running coroutines from plain code."""
 
 import asyncio
+import functools
+import threading
 from collections.abc import Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -24,6 +26,15 @@ def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:
         loop.close()
 
 
+def run_on_lasting_loop(coroutine: Coroutine[Any, Any, T]) -> T:
+    """For a user's coroutines, whose clients and semaphores are bound to the loop that first used them."""
+    future = asyncio.run_coroutine_threadsafe(coroutine, _lasting_loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # After Ctrl-C.
+
+
 async def all_of(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """Their results in order. The first to fail cancels the others, and its error is raised as it is."""
     try:
@@ -34,6 +45,12 @@ async def all_of(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     else:
         return [task.result() for task in tasks]
     raise first
+
+
+@functools.cache
+def _lasting_loop() -> asyncio.AbstractEventLoop:
+    threading.Thread(target=(loop := asyncio.new_event_loop()).run_forever, daemon=True).start()
+    return loop
 
 
 def _in_event_loop() -> bool:

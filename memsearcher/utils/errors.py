@@ -24,6 +24,10 @@ class BadCall(Exception):
     """The policy's mistake in a tool call. It is shown the message, and goes on."""
 
 
+class FunctionOutage(ServiceError):
+    """A user's tool or retriever function cannot reach what it needs."""
+
+
 class WriteError(UserError):
     """A disk is full or out of reach. Nothing was changed, so the write can be tried again."""
 

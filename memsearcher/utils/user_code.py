@@ -18,6 +18,7 @@ from memsearcher.utils.errors import UserCodeError, UserError, did_you_mean
 Given = str | Callable[..., Any]  # A built-in's name, FILE.py:name, package.module:name, or the function itself.
 
 _FORMS = "FILE.py:name or package.module:name"
+_IMPORTED = "__imported_sources__"
 
 
 class Function:
@@ -43,7 +44,11 @@ class Function:
             named = f"one of {', '.join(built_ins)}, or " if built_ins else ""
             raise UserError(f"There is no {role} '{given}'.{did_you_mean(given, built_ins)} Give {named}{_FORMS}.")
         self.file, self.line, source = _source(self.function) if self.is_own else ("", 0, b"")
-        self.sha256 = hashlib.sha256(self._script[1] if self._script else source).hexdigest()
+        if self._script:
+            source = b"".join([self._script[1], *vars(_run_script(*self._script))[_IMPORTED]])
+        self.record = {"name": self.short_name, "sha256": hashlib.sha256(source).hexdigest()}
+        if callable(given) and (bound := _bound_values(given)):  # Hashed, since one may be a key.
+            self.record["values"] = hashlib.sha256(ascii(bound).encode()).hexdigest()[:16]
 
     def __call__(self, *inputs: Any) -> Any:
         return self.function(*inputs, **self.arguments)
@@ -52,10 +57,6 @@ class Function:
     def short_name(self) -> str:
         """Without this machine's folders."""
         return Path(self.name).name
-
-    @property
-    def record(self) -> dict[str, str]:
-        return {"name": self.short_name, "sha256": self.sha256}
 
     @property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -107,8 +108,8 @@ class Function:
         path = Path(place).expanduser().resolve()
         if place.endswith(".py") and not path.is_file():
             raise UserError(f"{path} does not exist. Give the {self.role} as {_FORMS}.")
-        if (folder := str(path.parent if place.endswith(".py") else Path.cwd())) not in sys.path:
-            sys.path.append(folder)  # For the modules beside it.
+        if not place.endswith(".py") and str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))
         try:
             self._script = (str(path), path.read_bytes()) if place.endswith(".py") else None
             module = _run_script(*self._script) if self._script else importlib.import_module(place)
@@ -124,16 +125,44 @@ class Function:
 
 
 def _run_script(path: str, source: bytes) -> types.ModuleType:
-    name = f"_own_{hashlib.sha256(path.encode(errors='replace') + source).hexdigest()[:16]}"
-    if name not in sys.modules:
-        sys.modules[name] = module = types.ModuleType(name)
-        module.__file__ = path
-        try:
-            exec(compile(source, path, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+    """The modules that it imports from beside it are its own: another folder may have others of those names."""
+    name, folder = f"_own_{hashlib.sha256(path.encode(errors='replace') + source).hexdigest()[:16]}", Path(path).parent
+    if name in sys.modules:
+        return sys.modules[name]
+    sys.modules[name] = module = types.ModuleType(name)
+    module.__file__, before = path, set(sys.modules)
+    sys.path.insert(0, str(folder))
+    try:
+        exec(compile(source, path, "exec"), vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise
+    finally:
+        sys.path.remove(str(folder))
+        sys.path += [str(folder)] * (str(folder) not in sys.path)  # For imports inside its functions.
+        beside = [key for key in sorted(sys.modules.keys() - before) if _is_in(folder, key)]
+        vars(module)[_IMPORTED] = [Path(str(sys.modules.pop(key).__file__)).read_bytes() for key in beside]
+    return module
+
+
+def _is_in(folder: Path, module: str) -> bool:
+    top, file = module.partition(".")[0], Path(getattr(sys.modules[module], "__file__", None) or "")
+    return top != __name__.partition(".")[0] and (file == folder / f"{top}.py" or file.is_relative_to(folder / top))
+
+
+def _bound_values(function: Any) -> list[Any]:
+    """What a partial or a closure holds, as far as it is a constant. Functions of the same text differ in it."""
+    values: list[Any] = []
+    while isinstance(function, functools.partial):
+        values, function = [*values, *function.args, *sorted(function.keywords.items())], function.func
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # The variable has no value yet.
+            values.append(cell.cell_contents)
+    return list(filter(_is_constant, values))
+
+
+def _is_constant(value: Any) -> bool:
+    return all(map(_is_constant, value)) if type(value) is tuple else isinstance(value, str | int | float | Path)
 
 
 def _innermost(function: Any) -> Any:

@@ -74,7 +74,7 @@ def test_a_tool_s_outage_is_retried_and_then_is_a_failed_service(failures):
         """Searches the web."""
         calls.append(query)
         if len(calls) <= failures:
-            raise ConnectionError("refused")
+            raise OSError("a library's own") from ConnectionRefusedError()
         return [Passage.of("It is 4 km.", "Far")]
 
     if failures == 3:
@@ -108,6 +108,10 @@ async def forgetful(episode):
 
 async def mistaken(episode):
     await episode.ask(passages=await episode.search("far"))
+
+
+async def at_once(episode):
+    await asyncio.gather(episode.ask(), episode.ask())
 
 
 async def swallowing(episode):
@@ -203,3 +207,34 @@ def test_eval_takes_a_protocol_file_and_changes_to_it(tmp_path, evaluate):
     protocol = json.loads((tmp_path / "out/settings.json").read_text())["protocol"]
     assert (protocol["name"], protocol["max_turns"], protocol["max_top_n"]) == ("terse", 4, 10)
     assert "Be brief." in server.prompts[0] and server.prompts[0].endswith("<think>1: ")
+
+
+def test_an_agent_that_samples_twice_at_once_is_told_so():
+    class Slow(ScriptedSampler):
+        async def sample(self, request):
+            return await asyncio.sleep(0, await super().sample(request))
+
+    with pytest.raises(UserError, match="one reply at a time"):
+        asyncio.run(Agent(chat := make_chat(), Slow(chat, [ANSWER] * 2), None, code=AgentCode(at_once)).run("Far?"))
+
+
+def test_a_blank_query_of_the_policy_s_is_no_fault_of_the_retriever():
+    async def rewriting(episode):
+        return episode.answer(await episode.ask(passages=await episode.search(" ")))
+
+    trajectory, _ = run([ANSWER], rewriting, searcher=(searcher := FixedSearcher()))
+    assert (searcher.asked, trajectory.answer) == ([], "4") and trajectory.turns[0].searches[0].error
+
+
+def test_an_evaluation_goes_on_after_a_fix_but_one_that_ended_is_not_taken_for_the_new_code(tmp_path, evaluate):
+    text = "async def mine(episode):\n    assert {} not in episode.question\n"
+    text += "    return episode.answer(await episode.ask())"
+
+    def evaluated(word):
+        (tmp_path / "mine.py").write_text(text.format(repr(word)))
+        return evaluate(server.url, "--agent", f"{tmp_path}/mine.py:mine", "--concurrency", 1)
+
+    with ModelServer().running() as server:
+        assert "mine.py, line 2) on the question 'b' raised AssertionError" in evaluated("Norway").refusal()
+        assert "Your code has changed" in evaluated("Narnia").ok().err
+        assert "code.agent.sha256 was" in evaluated("Oz").refusal()

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import asdict
 
 import pytest
+import yaml
 from support.commands import write_jsonl
 from support.model_server import ModelServer
 
@@ -109,3 +110,13 @@ def test_score_tells_when_its_rule_matters(cli, tmp_path):
 def test_a_summary_counts_bad_calls(evaluate):
     with ModelServer(lambda _: "</think><tool_call>nonsense</tool_call>").running() as server:
         assert "For each question: 2 bad calls." in evaluate(server.url, "--max-turns", "2").ok().out
+
+
+def test_a_released_run_folds_with_a_new_one_and_other_data_does_not(tmp_path, cli):
+    for name, seed, data in (("nq", 0, "nq"), ("nq/again", 1, "nq"), ("hotpot", 0, "hotpot")):
+        write_run(tmp_path / name, 5, f"seed={seed}", f"data.train=/data/{data}/train.jsonl")
+    older = yaml.safe_load((file := tmp_path / "nq/config.yaml").read_text())
+    del older["advantage"], older["tools"], older["loss"]["objective"]
+    file.write_text(yaml.safe_dump(older))
+    found = json.loads(cli("compare", tmp_path / "nq", tmp_path / "hotpot", "--json").ok().out)
+    assert [found[f"data.train=/data/{data}/train.jsonl.quiz.runs"] for data in ("nq", "hotpot")] == [2, 1]

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -136,6 +137,7 @@ def learn(learner, objective, groups):
         (lambda tokens: tokens.logprobs.sum(), r"gave the shape \[\] as losses, not a tensor of \[7\]"),
         (lambda tokens: tokens.logprobs.log(), "gave NaN or infinity in its losses"),
         (lambda tokens: (tokens.logprobs - tokens.old_logprobs).sqrt(), "has a gradient of NaN or infinity"),
+        (lambda tokens: tokens.logprobs.detach(), "gave losses with no gradient"),
         (lambda tokens: (tokens.logprobs, {"share": 0.5}), "gave 0.5 as share"),
     ],
 )
@@ -157,3 +159,33 @@ def test_an_own_objective_gets_the_old_policy_of_tied_groups_too(tiny_model):
 
     report = learn(learner, watching, [[make_sample(7, 1.0)], [make_sample(9, 0.0)]])
     assert gaps[0] == 0 and gaps[1] > 1e-3 and report["objective/length"] == pytest.approx(8)
+
+
+def test_an_async_reward_keeps_its_semaphore_from_step_to_step():
+    room = asyncio.Semaphore(1)
+
+    async def limited(trajectory, question):
+        async with room:
+            return await asyncio.sleep(0.001, result=1)
+
+    assert [scored(reward=limited).rewards for _ in range(2)] == [[1, 1]] * 2
+
+
+def test_each_file_gets_the_modules_beside_it_and_its_hash_covers_them(tmp_path):
+    rewards = []
+    for value in (1, 2):
+        (folder := tmp_path / str(value)).mkdir()
+        (folder / "constants.py").write_text(f"VALUE = {value}")
+        (folder / "mine.py").write_text("from constants import VALUE\ndef mine(*_): return VALUE")
+        rewards.append(load_config(["recipe=demo"], {"reward": f"{folder}/mine.py:mine"}).functions.reward)
+    assert [reward() for reward in rewards] == [1, 2] and rewards[0].record != rewards[1].record
+
+
+def test_what_python_gives_arrives_as_it_was_given():
+    weights = {1: 0.5, "en.wikipedia.org": 2}
+    settings = {"reward": lambda trajectory, question, by: 0, "reward_args": {"by": weights}}
+    first, second = (
+        load_config(["recipe=demo"], settings | {"loss.objective": partial(ppo, clip=c)}) for c in (0.05, 0.1)
+    )
+    assert first.functions.reward.arguments == {"by": weights} and "clip" not in first.functions.objective.arguments
+    assert first.functions.records["objective"] != second.functions.records["objective"]

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 import yaml
-from support.commands import run
+from support.commands import ROOT, run
 
 from memsearcher.agent.protocol_files import load_protocol
 from memsearcher.training.config_files import load_config
@@ -89,3 +89,20 @@ def test_progress_is_a_bar_in_a_terminal_and_lines_in_a_log():
     termios.tcsetwinsize(theirs, (24, 80))
     subprocess.run([sys.executable, "-c", script], stderr=theirs, check=True)
     assert "Work 2/2" in logged and "\r" not in logged and "\rWork: 100%|" in os.read(ours, 10_000).decode()
+
+
+def test_the_command_s_agent_replaces_the_recipe_s_own(tmp_path, cli):
+    own = f"{ROOT}/examples/notes_agent.py:keep_notes"
+    (tmp_path / "mine.yaml").write_text(f"defaults: [demo]\nagent: {own}")
+    named = ([], ["agent=react"], ["agent=memsearcher"], ["agent=null"])
+    found = [load_config(["recipe=mine.yaml", *choice]).protocol.agent for choice in named]
+    assert found == ["notes_agent.py:keep_notes", "react", "memsearcher", "memsearcher"]
+    assert "Set the protocol to default" in cli("train", f"agent={own}", "--show").refusal()
+
+
+@pytest.mark.parametrize("stage", [".", "sft"])
+def test_a_run_keeps_the_limits_that_its_prompt_stated(tmp_path, stage):
+    released = load_protocol("default").system
+    (tmp_path / stage / "global_step_1/actor").mkdir(parents=True)
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump({"protocol": {"system": released}}))
+    assert load_config(["protocol=default", "protocol.max_top_n=6", "save_path=."]).protocol.system == released

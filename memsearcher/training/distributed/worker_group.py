@@ -18,7 +18,7 @@ from memsearcher.training.distributed.rollout_group import Batch, RolloutGroup
 from memsearcher.training.setup import Setup
 from memsearcher.training.stopping import retry_while
 from memsearcher.training.timing import PhaseTimer
-from memsearcher.utils.errors import EngineError, ServiceError, UserError, WriteError
+from memsearcher.utils.errors import EngineError, FunctionOutage, ServiceError, UserError, WriteError
 from memsearcher.utils.ray_actors import time_limit
 
 log = logging.getLogger(__name__)
@@ -84,9 +84,9 @@ class WorkerGroup:
                 if mend:
                     mend()
                 with time_limit(phase, getattr(self._config.timeouts, phase)):
-                    return action()
+                    return retry_while(action, FunctionOutage, recovery.wait_minutes)
             except ServiceError as fault:
-                if faults == recovery.max_restarts or isinstance(fault, _GaveUp):
+                if faults == recovery.max_restarts or isinstance(fault, _GaveUp | FunctionOutage):
                     raise
                 mend = self._restart_workers if isinstance(fault, EngineError) else self._wait_for_retriever
                 log.warning("%s", fault)
