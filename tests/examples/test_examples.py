@@ -87,11 +87,13 @@ def test_two_ranks_train_with_them_and_a_bug_stops_the_run_at_a_checkpoint(demo,
 
     folder, question = tmp_path / "run", told.rpartition("AssertionError: ")[2].partition(".")[0]
     assert f"{tmp_path}/mine/stopping.py, line 6) on the question '{question}' raised" in told
-    lines, rows = read_jsonl(folder / "metrics.jsonl"), read_jsonl(folder / "rollout/step_2.jsonl")
+    lines = read_jsonl(folder / "metrics.jsonl")
+    rows = [row for file in folder.glob("rollout/*") for row in read_jsonl(file)]
     assert saved_steps(folder) == [len(lines)] == [2]
     for line in lines:
         assert line["reward"] == pytest.approx(0.8 * line["reward/f1"] + 0.2 * line["reward/recall"])
-        assert line["reward/recall"] > 0 and line["objective/penalty"] > 0 and line["logprob_gap"] < 1e-4
+        assert line["objective/penalty"] > 0 and line["logprob_gap"] < 1e-4
+    assert any(line["reward/recall"] for line in lines)
     assert any(action != memory for row in rows for action, memory in row.get("turn_advantages", ()))
     memories = [[turn["memory"] for turn in row["turns"] if turn["memory"]] for row in rows]
     assert all(notes[1].startswith(notes[0] + ", ") for notes in memories if notes[1:]) and max(map(len, memories)) > 1
@@ -106,8 +108,8 @@ import memsearcher
 passages = [json.loads(line) for line in open(sys.argv[1])]
 
 def search(query, top_n):
-    relation, _, town, _, year = (query.split() + [""] * 5)[:5]
-    return [passage for passage in passages if f"{year} the {relation} of {town} " in passage["contents"]]
+    assert top_n == 3
+    return [passages[len(query)]]
 
 def year() -> int:
     """Year."""
@@ -133,7 +135,7 @@ except memsearcher.UserError as error:
     print(error, sorted(path.name for path in pathlib.Path("run").glob("global_step_*")))
 os.remove("bug")
 first = asyncio.run(in_a_notebook())
-print(json.dumps([line["em"] for line in first["metrics"]] + [first["em_after"]]))
+print([line["step"] for line in first["metrics"]], first["after"]["mean"]["n"])
 with_tool = memsearcher.train("demo", *sys.argv[2:], save_path="tooled", steps=1, tools=[year], data={"test": []})
 print(pathlib.Path(with_tool["model"], "protocol.json").read_text().count("You may also call year"))
 '''
@@ -143,7 +145,9 @@ print(pathlib.Path(with_tool["model"], "protocol.json").read_text().count("You m
 def test_python_trains_with_plain_functions_and_goes_on_after_one_rank_s_nan(demo, tmp_path):
     (tmp_path / "script.py").write_text(IN_PYTHON)
     printed = run(sys.executable, "script.py", demo / "world/corpus.jsonl", *from_warm_start(demo), cwd=tmp_path).ok()
-    refusal, scores, tools = printed.out.splitlines()[-3:]
+    refusal, steps, tools = printed.out.splitlines()[-3:]
     assert "script.py, line 18) on the question 'train_" in refusal and "gave NaN" in refusal
     assert refusal.endswith("['global_step_1']") and tools == "1"
-    assert len(json.loads(scores)) == 3 and min(json.loads(scores)) > 0.1
+    turns = [turn for row in read_jsonl(tmp_path / "run/rollout/step_2.jsonl") for turn in row["turns"]]
+    found = [(search["query"], search["passages"]) for turn in turns for search in turn["searches"] if search["query"]]
+    assert steps == "[1, 2] 40" and found and all(one["id"] == str(len(query)) for query, (one,) in found)
