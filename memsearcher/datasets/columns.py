@@ -23,6 +23,7 @@ PASSAGE_ID_COLUMNS = ("id", "_id", "docid", "doc_id", "document_id", "passage_id
 ANSWER_COLUMN = re.compile(
     r"(?P<base>((golden|gold|possible|correct|expected|reference|final)_?)?answers?|ground_?truths?)(_?(?P<n>\d+))?"
 )
+KNOWN_COLUMN = re.compile("|".join((*QUESTION_ID_COLUMNS, *PASSAGE_ID_COLUMNS, "title", ANSWER_COLUMN.pattern)))
 
 _FLAGS = {name: f"--{name}-column of `eval` or `data convert`" for name in ("question", "answer")}
 _FLAGS["contents"] = "--text-column of `index build`"
@@ -67,10 +68,6 @@ def column_name(key: str) -> str:
     return re.sub(r"[\s_-]+", "_", key.replace("(s)", "s").strip("\ufeff\u200b\u00a0 \t\r\n:*").lower())
 
 
-def is_known(name: str) -> bool:
-    return name in (*QUESTION_ID_COLUMNS, *PASSAGE_ID_COLUMNS, "title") or bool(ANSWER_COLUMN.fullmatch(name))
-
-
 def unique_fields(pairs: Sequence[tuple[str, Any]], place: str) -> Row:
     fields = dict(pairs)
     for key, value in pairs if len(fields) < len(pairs) else ():
@@ -82,8 +79,10 @@ def unique_fields(pairs: Sequence[tuple[str, Any]], place: str) -> Row:
 def choose_column(row: Row, given: str | None, usual: Sequence[str], place: str) -> str:
     """The one that a flag names, or else the first usual one that is filled."""
     if given is None:
-        present = [name for name in usual if name in row]
-        return next((name for name in present if row[name] not in (None, "")), (present or usual)[0])
+        for name in usual:
+            if row.get(name) not in (None, ""):
+                return name
+        return next(filter(row.__contains__, usual), usual[0])
     if given and column_name(given) not in row:
         nearest = did_you_mean(column_name(given), row)
         raise UserError(f"{place} has no column {given!r} (its columns: {', '.join(row):.300}).{nearest}")
@@ -99,10 +98,10 @@ def advice(names: Collection[str], usual: Sequence[str]) -> str:
 
 def as_text(value: Any) -> str | None:
     """A string, a number or a date as text, with 1969.0 as 1969. None for anything else."""
+    if isinstance(value, Cell) and value.fault:
+        raise UserError(value.fault)
     if isinstance(value, str):
-        if isinstance(value, Cell) and value.fault:
-            raise UserError(value.fault)
-        return str(value)
+        return value.strip(" ") if isinstance(value, Cell) else value
     if isinstance(value, bool) or not isinstance(value, int | float | Decimal | datetime.date) or value != value:
         return None  # NaN is missing.
     return str(value).removesuffix(".0").removesuffix(" 00:00:00")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from memsearcher.agent.trajectory import Passage
 from memsearcher.datasets import columns
-from memsearcher.datasets.columns import NO_OPTIONS, Cell, ReadOptions, Row, as_text, choose_column
+from memsearcher.datasets.columns import NO_OPTIONS, ReadOptions, as_text, choose_column
 from memsearcher.datasets.documents import read_documents
 from memsearcher.datasets.rows import read_rows
 from memsearcher.utils.errors import UserError
@@ -22,13 +22,13 @@ def read_corpus(path: Path, options: ReadOptions = NO_OPTIONS) -> Iterator[Passa
     rows = read_documents(path, options.encoding) if path.is_dir() else read_rows(path, wanted, options.encoding)
     for number, (place, row) in enumerate(rows):
         name = choose_column(row, options.text_column, columns.TEXT_COLUMNS, place)
-        if (contents := _text(row, name)) is None:
+        if (contents := as_text(row.get(name))) is None:
             hint = " This is a question file; give the corpus." * ("question" in row)
             raise UserError(f"{place} has no text under '{name}'{columns.advice(row, wanted)}{hint}")
-        title = _text(row, choose_column(row, options.title_column, ("title",), place)) or ""
-        if name != "contents" or lacks_title(contents, title):
+        title = as_text(row.get(choose_column(row, options.title_column, ("title",), place))) or ""
+        if name != "contents" or (title and lacks_title(contents, title)):
             contents = f'"{" ".join(title.split())}"\n{contents}'
-        passage_id = _text(row, choose_column(row, options.id_column, columns.PASSAGE_ID_COLUMNS, place))
+        passage_id = as_text(row.get(choose_column(row, options.id_column, columns.PASSAGE_ID_COLUMNS, place)))
         yield (passage := Passage(encodable(passage_id or str(number)), encodable(contents)))
         if not passage.text.strip() and (blank := blank + 1) == 1:
             log.warning("%s has no text. It is kept, as any others are, so that the rows do not shift.", place)
@@ -42,8 +42,3 @@ def lacks_title(contents: str, title: str) -> bool:
         return False
     start = " ".join(contents[: 2 * len(title) + 20].replace('"', "").split())
     return not start.startswith(title) or start[len(title) :][:1].isalnum()
-
-
-def _text(row: Row, name: str) -> str | None:
-    text = as_text(value := row.get(name))
-    return text.strip(" ") if text and isinstance(value, Cell) else text

@@ -41,6 +41,6 @@ def _reader(path: Path, columns: Sequence[str], encoding: str | None) -> Iterato
     lines = read_lines(path, encoding)
     head = list(itertools.islice(lines, MAX_TITLE_ROWS))
     start = "".join(line[:1000] for line in head)
-    if not start.strip() or json_values.looks_like_json(start):
+    if not start.strip() or json_values.START.match(start):
         return json_values.read(path, itertools.chain(head, lines), columns)
     return delimited.read(path, head, lines, columns)

@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from memsearcher.datasets.columns import column_name, unique_fields
-from memsearcher.datasets.formats.text import MAX_DEPTH, MAX_ROW_CHARS, too_deep, too_large, within_limits
+from memsearcher.datasets.formats.text import MAX_DEPTH, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, within_limits
 from memsearcher.utils.errors import UserError
 
 _WRAPPED = re.compile(r""""(data|questions|rows|examples|items|records)"\s*:\s*\[(?=\s*\{)""", re.IGNORECASE)
-_SPACE = re.compile(r"(?:[\s,\ufeff]++|(?://|```).*)++")  # With a comment, or the fence of a chat's code block.
+_SPACE = re.compile(r"(?:[\s,\ufeff]++|(?://|```).*)*+")  # With a comment, or the fence of a chat's code block.
+_BEFORE_TRAILING_COMMA = re.compile(r"""((?:[^",]++|"(?:[^"\\\n]++|\\.)*+"?|,(?!\s*+[]}]))*+),?""")
+START = re.compile(_SPACE.pattern + r"""(\{\s*["'}]|\[\s*([\[\]{"]|$))""")
 
 
 class _Decimal(float):
@@ -29,27 +31,21 @@ class _Decimal(float):
         return self._written
 
 
-def looks_like_json(start: str) -> bool:
-    return bool(re.match(f"(?:{_SPACE.pattern})?" + r"""(\{\s*["'}]|\[\s*([\[\]{"]|$))""", start))
-
-
 def read(path: Path, lines: Iterator[str], columns: Collection[str]) -> Iterator[tuple[str, Any]]:
     """`text` slides over the file, with at least the longest allowed row ahead of `start`."""
-    text, start, end, line, more, place = "", 0, 0, 1, True, ""
+    text, start, end, line, name = "", 0, 0, 1, str(path)
     number: int | None = None  # Of the row, inside an array.
-    first, wrapped = True, False
+    more, first, wrapped, mended = True, True, False, False
     decoder = json.JSONDecoder(parse_float=_Decimal, object_pairs_hook=lambda pairs: unique_fields(pairs, place))
-    while more or end < len(text) or number is not None:
-        line, start = line + text.count("\n", start, end), end
+    while (space := _SPACE.match(text, end)) and (more or space.end() < len(text) or number is not None):
+        line, start = line + text.count("\n", start, space.end()), space.end()
+        place = f"{name}, line {line}"
         if more and (size := len(text) - start) < MAX_ROW_CHARS + 16:  # And more than a cut \\u escape.
             kept = [text[start:]]
-            while size < 1.25 * MAX_ROW_CHARS + 16 and (more := bool(piece := next(lines, ""))):
+            while size < 2 * MAX_ROW_CHARS + 16 and (more := bool(piece := next(lines, ""))):
                 kept.append(piece)
                 size += len(piece)
-            text, start, end = "".join(kept), 0, 0
-        place = f"{path}, line {line}"
-        if space := _SPACE.match(text, start):
-            end = space.end()
+            text, start, end, mended = "".join(kept), 0, 0, False
         elif number is None and text.startswith("[", start):
             end, number, first = start + 1, 0, False
         elif first and (opened := _wrapped_array(text, start, columns)):
@@ -60,8 +56,18 @@ def read(path: Path, lines: Iterator[str], columns: Collection[str]) -> Iterator
                 text, start, end = '{"":0' + text[end:], 0, 0
                 if _wrapped_array(text, 0, ()):
                     raise UserError(f"{place} starts a second list of rows. Save each as a file.")
-        elif start < len(text) or number is not None:
-            value, end = _decode(decoder, text, start, place)
+        else:
+            try:
+                value, end = decoder.raw_decode(text, start)
+            except (ValueError, RecursionError) as error:
+                if mended:
+                    raise UserError(f"{place} {_fault(error, text, start)}") from None
+                text, start, end, mended = _BEFORE_TRAILING_COMMA.sub(r"\1", text[start:]), 0, 0, True
+                continue
+            if end - start > MAX_ROW_CHARS:
+                raise UserError(f"{place} {TOO_LARGE}")
+            if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH:
+                within_limits(place, value)
             if number is not None:
                 yield f"{place}, row {(number := number + 1)}", value
             elif not wrapped:
@@ -71,30 +77,20 @@ def read(path: Path, lines: Iterator[str], columns: Collection[str]) -> Iterator
 
 def _wrapped_array(text: str, start: int, columns: Collection[str]) -> int | None:
     """Where the rows begin, if the object at `start` has them under a usual name and is not itself a row."""
-    with contextlib.suppress(ValueError, RecursionError, AttributeError):
-        fields = json.JSONDecoder().raw_decode(text, start)[0].items()
-        if any(column_name(key) in columns and not isinstance(value, list) for key, value in fields):
-            return None
     for found in itertools.islice(_WRAPPED.finditer(text, start), 20):
         with contextlib.suppress(ValueError, RecursionError):
-            json.loads(text[start : found.end()] + "]}")  # Fails unless the name is the object's own.
-            return found.end()
+            fields = json.loads(text[start : found.end()] + "]}")  # Fails unless the name is the object's own.
+            with contextlib.suppress(ValueError, RecursionError):  # A wrapper may be longer than `text`.
+                fields = json.JSONDecoder().raw_decode(text, start)[0]
+            is_row = any(column_name(key) in columns and not isinstance(own, list) for key, own in fields.items())
+            return None if is_row else found.end()
     return None
 
 
-def _decode(decoder: json.JSONDecoder, text: str, start: int, place: str) -> tuple[Any, int]:
-    try:
-        value, end = decoder.raw_decode(text, start)
-    except RecursionError:
-        raise too_deep(place) from None
-    except json.JSONDecodeError as error:
-        if (end := len(text) if error.msg.startswith("Unterminated") else error.pos) - start <= MAX_ROW_CHARS:
-            cause = f"{error.msg.removesuffix(' at').lower()}, after {text[start : error.pos][-30:]!r}"
-            raise UserError(f"{place} is not valid JSON ({cause}). Mend it, or write the file again.") from None
-    except ValueError:
-        raise UserError(f"{place} has a number with too many digits. Put it in quotes.") from None
-    if end - start > MAX_ROW_CHARS:
-        raise too_large(place)
-    if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH:
-        within_limits(place, value)
-    return value, end
+def _fault(error: Exception, text: str, start: int) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return TOO_DEEP if isinstance(error, RecursionError) else "has a number with too many digits. Put it in quotes."
+    if (len(text) if error.msg.startswith("Unterminated") else error.pos) - start > MAX_ROW_CHARS:
+        return TOO_LARGE
+    cause = f"{error.msg.removesuffix(' at').lower()}, after {text[start : error.pos][-30:]!r}"
+    return f"is not valid JSON ({cause}). Mend it, or write the file again."

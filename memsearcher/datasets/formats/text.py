@@ -14,13 +14,15 @@ import chardet
 from xopen import xopen
 
 from memsearcher.utils.errors import UserError
+from memsearcher.utils.text import encodable
 
 log = logging.getLogger(__name__)
 
 MAX_ROW_CHARS = 4_000_000
 MAX_DEPTH = 32
+TOO_LARGE = f"starts a row of more than {MAX_ROW_CHARS:,} characters. Shorten it or drop it."
+TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep. Flatten it or drop it."
 
-_UNDECODED = re.compile("[\udc80-\udcff]")
 _UNICODE = ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 _LATIN = ("cp1250", "cp1252", "cp1254", "cp1257", "cp1258")
 
@@ -42,7 +44,7 @@ def open_file(path: Path) -> Iterator[IO[bytes]]:
         with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
             yield file
     except MemoryError:
-        raise too_large(f"{path}, at some place,") from None
+        raise UserError(f"{path}, at some place, {TOO_LARGE}") from None
     except Exception as error:
         if isinstance(error, UserError) or getattr(error, "errno", None):
             raise
@@ -71,12 +73,12 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
     """With any line ends. A line that is longer than a row may be comes in pieces."""
     guess, has_utf8 = None, False
     for number, line in enumerate(_lines(path, encoding), 1):
-        if line.isascii() or not _UNDECODED.search(line):
+        if line.isascii() or encodable(line) == line:
             has_utf8 = has_utf8 or not line.isascii()
         elif not encoding and (guess := guess or _guess_encoding(path, number)):
             line = line.encode(errors="surrogateescape").decode(guess, errors="surrogateescape")
         # Western lines may be mixed with UTF-8. Others can pass for it by chance.
-        if not line.isascii() and (_UNDECODED.search(line) or (has_utf8 and guess not in (None, "Windows-1252"))):
+        if not line.isascii() and (encodable(line) != line or (has_utf8 and guess not in (None, "Windows-1252"))):
             raise UserError(f"{path}, line {number} is not {encoding or guess or 'UTF-8'}. Give the right --encoding.")
         yield line.lstrip("\ufeff") or " "  # Files joined with `cat` have a mark at each seam.
 
@@ -93,7 +95,7 @@ def _guess_encoding(path: Path, number: int) -> str | None:
     """From the first line, and from those that are not UTF-8, however late they come."""
     lines = itertools.islice(_lines(path, None), number + 10_000)
     sample = next(lines)[:1000] if number > 1 else ""
-    for line in filter(_UNDECODED.search, lines):
+    for line in (line for line in lines if encodable(line) != line):
         if len(sample := sample + line) > 50_000:
             break
     raw, era = sample.encode(errors="surrogateescape"), chardet.EncodingEra.MODERN_WEB
@@ -105,20 +107,12 @@ def _guess_encoding(path: Path, number: int) -> str | None:
     return found
 
 
-def too_large(place: str) -> UserError:
-    return UserError(f"{place} starts a row of more than {MAX_ROW_CHARS:,} characters. Shorten it or drop it.")
-
-
-def too_deep(place: str) -> UserError:
-    return UserError(f"{place} is nested more than {MAX_DEPTH} levels deep. Flatten it or drop it.")
-
-
 def within_limits(place: str, row: object) -> tuple[str, object]:
     size, level = 0, [row]
     for _ in range(MAX_DEPTH + 1):
         if (size := size + sum(len(item) for item in level if isinstance(item, str | bytes | list))) > MAX_ROW_CHARS:
-            raise too_large(place)
+            raise UserError(f"{place} {TOO_LARGE}")
         if not (nested := [item for item in level if isinstance(item, dict | list | tuple)]):
             return place, row
         level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
-    raise too_deep(place)
+    raise UserError(f"{place} {TOO_DEEP}")

@@ -13,10 +13,10 @@ from typing import Any
 
 from openpyxl import load_workbook
 from openpyxl.utils import range_boundaries
-from xlsx2html.format import extract_locale_from_format, format_datetime, format_time, format_timedelta
+from xlsx2html import format as excel
 
-from memsearcher.datasets.columns import Cell
-from memsearcher.datasets.formats.table import MAX_TITLE_ROWS, find_header, no_header, under_header
+from memsearcher.datasets.columns import Cell, column_name
+from memsearcher.datasets.formats.table import MAX_TITLE_ROWS, find_header, under_header
 from memsearcher.datasets.formats.text import open_file, within_limits
 from memsearcher.utils.errors import UserError
 
@@ -36,18 +36,17 @@ def read(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
         warnings.filterwarnings("ignore", module="openpyxl")  # Of styles and extensions, which are not read.
         # Opened twice, because a formula that was never computed has no value, and would pass for an empty cell.
         values, formulas = (load_workbook(file, read_only=True, data_only=computed) for computed in (True, False))
-        tables, heads = {}, []
-        for sheet in (sheet for sheet in values.worksheets if sheet.sheet_state == "visible"):
-            rows = _rows(f"{path}, sheet {sheet.title!r}", sheet, formulas[sheet.title], archive)
-            head = list(itertools.islice(rows, MAX_TITLE_ROWS))
-            heads += [cells for _, cells in head]
-            if (index := find_header([cells for _, cells in head], columns)) is not None:
-                tables[sheet.title] = under_header(head[index][1], itertools.chain(head[index + 1 :], rows))
-        if not tables:
-            raise no_header(path, heads, columns)
+        visible = [sheet for sheet in values.worksheets if sheet.sheet_state == "visible"]
+        sheets = {
+            own.title: _rows(f"{path}, sheet {own.title!r}", own, formulas[own.title], archive) for own in visible
+        }
+        heads = [(title, row) for title, rows in sheets.items() for row in itertools.islice(rows, MAX_TITLE_ROWS)]
+        tables = {title for title, (_, cells) in heads if any(column_name(cell[:80]) in columns for cell in cells)}
         if len(tables) > 1:
-            raise UserError(f"{path} has such a table on each of the sheets {list(tables)}. Save each as a file.")
-        yield from itertools.starmap(within_limits, *tables.values())
+            raise UserError(f"{path} has such a table on each of the sheets {sorted(tables)}. Save each as a file.")
+        title, (_, header) = heads[index := find_header(path, [cells for _, (_, cells) in heads], columns)]
+        rows = itertools.chain((row for sheet, row in heads[index + 1 :] if sheet == title), sheets[title])
+        yield from itertools.starmap(within_limits, under_header(header, rows))
 
 
 def _rows(name: str, values: Any, formulas: Any, archive: zipfile.ZipFile) -> Iterator[tuple[str, list[Cell]]]:
@@ -88,14 +87,15 @@ def _shown(cell: Any, written: Any, place: str) -> Cell:
 
 
 def _date(value: Any, style: str) -> str | None:
-    locale, style = extract_locale_from_format(_REGIONAL_DATES.get(style, style).split(";")[0])
+    locale, style = excel.extract_locale_from_format(_REGIONAL_DATES.get(style, style).split(";")[0])
     style = re.sub(r'\\([^\\*_"])', r'"\1"', style)
     if re.search(r"[^ymdhs\W0]|\[[^hms]", re.sub(r'"[^"]*"|am/pm', "", style.lower()), re.ASCII):
         return None  # Such as an era, or another calendar.
     with contextlib.suppress(ValueError):
         if isinstance(value, datetime.timedelta):
-            return str(format_timedelta(value, style))
-        return str((format_time if isinstance(value, datetime.time) else format_datetime)(value, style, locale or "en"))
+            return str(excel.format_timedelta(value, style))
+        show = excel.format_time if isinstance(value, datetime.time) else excel.format_datetime
+        return str(show(value, style, locale or "en"))
     return None
 
 
