@@ -41,11 +41,6 @@ class ReadOptions:
     text_column: str | None = None
     title_column: str | None = None
 
-    @property
-    def columns(self) -> list[str]:
-        names = (self.question_column, self.text_column, self.title_column, *(self.answer_column or ()))
-        return [column_name(name) for name in names if name]
-
     def __post_init__(self) -> None:
         try:
             "".encode(self.encoding or "utf-8")
@@ -102,7 +97,7 @@ def as_text(value: Any) -> str | None:
         raise UserError(value.fault)
     if isinstance(value, str):
         return value.strip(" ") if isinstance(value, Cell) else value
-    if isinstance(value, bool) or not isinstance(value, int | float | Decimal | datetime.date) or value != value:
+    if not isinstance(value, (int, float, Decimal, datetime.date)) or isinstance(value, bool) or value != value:
         return None  # NaN is missing.
     return str(value).removesuffix(".0").removesuffix(" 00:00:00")
 

@@ -18,13 +18,13 @@ log = logging.getLogger(__name__)
 def read_corpus(path: Path, options: ReadOptions = NO_OPTIONS) -> Iterator[Passage]:
     """Stream the passages in file order. A bad row is an error: skipping it would shift rows against an index."""
     number, blank = -1, 0
-    wanted = (*columns.TEXT_COLUMNS, *options.columns)
+    wanted = (*columns.TEXT_COLUMNS, options.text_column, options.title_column)
     rows = read_documents(path, options.encoding) if path.is_dir() else read_rows(path, wanted, options.encoding)
     for number, (place, row) in enumerate(rows):
         name = choose_column(row, options.text_column, columns.TEXT_COLUMNS, place)
         if (contents := as_text(row.get(name))) is None:
             hint = " This is a question file; give the corpus." * ("question" in row)
-            raise UserError(f"{place} has no text under '{name}'{columns.advice(row, wanted)}{hint}")
+            raise UserError(f"{place} has no text under '{name}'{columns.advice(row, columns.TEXT_COLUMNS)}{hint}")
         title = as_text(row.get(choose_column(row, options.title_column, ("title",), place))) or ""
         if name != "contents" or (title and lacks_title(contents, title)):
             contents = f'"{" ".join(title.split())}"\n{contents}'
@@ -38,7 +38,5 @@ def read_corpus(path: Path, options: ReadOptions = NO_OPTIONS) -> Iterator[Passa
 
 def lacks_title(contents: str, title: str) -> bool:
     """Whether `contents` starts with other words than the title that stands beside it."""
-    if not (title := " ".join(title.replace('"', "").split())):
-        return False
-    start = " ".join(contents[: 2 * len(title) + 20].replace('"', "").split())
-    return not start.startswith(title) or start[len(title) :][:1].isalnum()
+    title, start = (" ".join(text.replace('"', "").split()) for text in (title, contents[: 2 * len(title) + 20]))
+    return bool(title) and (not start.startswith(title) or start[len(title) :][:1].isalnum())

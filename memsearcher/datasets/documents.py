@@ -53,15 +53,14 @@ def _sections(document: str, text: str) -> list[tuple[str, str]]:
     ]
 
 
-def _cut(text: str) -> Iterator[str]:
+def _cut(text: str) -> list[str]:
     """Whole sentences where they fit, and otherwise whole words."""
     width = _CJK_PASSAGE_CHARS if 4 * len(_CJK.findall(text)) > len(text) else PASSAGE_CHARS
-    passage = ""
+    passages: list[str] = []
     for sentence in re.split(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\n\s*\n", text):
         for piece in textwrap.wrap(" ".join(sentence.split()), width, break_on_hyphens=False):
-            if passage and len(passage) + 1 + len(piece) > width:
-                yield passage
-                passage = ""
-            passage = f"{passage} {piece}".lstrip()
-    if passage:
-        yield passage
+            if passages and len(passages[-1]) + 1 + len(piece) <= width:
+                passages[-1] += f" {piece}"
+            else:
+                passages.append(piece)
+    return passages

@@ -26,7 +26,8 @@ def bare_title(title: str) -> str:
 def stream_questions(path: Path, options: ReadOptions = NO_OPTIONS) -> Iterator[Question]:
     """Only a question's text is required. Without an id, it gets its number in the file, from 0."""
     number, warned = -1, set()
-    for number, (place, row) in enumerate(read_rows(path, (*QUESTION_COLUMNS, *options.columns), options.encoding)):
+    wanted = (*QUESTION_COLUMNS, options.question_column, *(options.answer_column or ()))
+    for number, (place, row) in enumerate(read_rows(path, wanted, options.encoding)):
         name, text = _question_text(row, options.question_column, place)
         sources = [choose_column(row, own, (), place) for own in options.answer_column or ()]
         answers = read_answers(row, place, sources)

@@ -12,7 +12,7 @@ from memsearcher.datasets.formats.text import read_lines
 from memsearcher.utils.errors import UserError
 
 
-def read_rows(path: Path, columns: Sequence[str], encoding: str | None = None) -> Iterator[tuple[str, Row]]:
+def read_rows(path: Path, columns: Sequence[str | None], encoding: str | None = None) -> Iterator[tuple[str, Row]]:
     """Stream `(place, row)`. Blank rows are passed over; a broken one never is.
 
     Keys are in lower case, with underscores for spaces. A table's header is a row that names one of `columns`.
@@ -21,7 +21,7 @@ def read_rows(path: Path, columns: Sequence[str], encoding: str | None = None) -
         raise UserError(f"{path} {'is a folder, not a file' if path.is_dir() else 'does not exist'}. Check the path.")
     if not path.is_file():
         raise UserError(f"{path} is a pipe or a device, and cannot be read twice. Save it to a file first.")
-    for place, row in _reader(path, columns, encoding):
+    for place, row in _reader(path, [column_name(name) for name in columns if name], encoding):
         if not isinstance(row, dict):
             raise UserError(f"{place} is not a JSON object. Write each row as {{...}}, with named fields.")
         yield place, unique_fields([(column_name(key), value) for key, value in row.items()], place)

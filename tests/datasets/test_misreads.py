@@ -180,6 +180,8 @@ def test_a_merged_cell_belongs_to_each_of_its_rows(tmp_path):
         ("The capital of Norway, in Russian?;Осло", "cp1251", "Windows-1251"),
         ("Gdzie urodziła się Skłodowska?;Może w Łodzi", "cp1250", "Windows-1250"),
         ("中国的首都在哪里;北京", "gbk", "GB18030"),
+        ("Who composed the New World Symphony?;Dvořák", "cp1250", "Windows-1250"),
+        ("What is the capital of Japan?;東京", "cp932", "CP932"),
         ("Who wrote Nana?;Émile Zola", "cp1252", "Windows-1252"),
     ],
 )

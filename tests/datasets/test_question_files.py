@@ -67,8 +67,10 @@ def test_text_files_as_people_save_them(tmp_path, text, ending, encoding):
         json.dumps({"version": 1, "Data": ROWS, "note": []}),
         json.dumps([{"query": q, "answer": a[0], "answer_aliases": a} for q, a in CLEAN]),
         json.dumps([{"Question": q, "Answer": {"Value": a[0], "Aliases": a[1:]}} for q, a in CLEAN]),
+        JSONL.replace("]}", ",],}"),
+        json.dumps({"about": {"by": "Ada"}, "data": ROWS}, indent=1).replace("\n }", ",\n }")[:-2] + ",\n}",
     ],
-    ids=range(18),
+    ids=range(20),
 )
 def test_other_layouts(tmp_path, content):
     assert read(tmp_path, content) == CLEAN
@@ -110,6 +112,11 @@ def test_numbers_keep_their_spelling(tmp_path):
 def test_an_answer_cell_whose_text_is_unknown_is_refused(tmp_path, cell, told):
     with pytest.raises(UserError, match=f"row 2: cell B2 {told}"):
         pairs(workbook(tmp_path / "q.xlsx", [["question", "answer"], ["When?", cell]], formats={"B2": "# ?/?"}))
+
+
+def test_a_trailing_comma_inside_a_string_is_text(tmp_path):
+    row = r'{"question": "Is \"[1, ]\" valid?", "examples": [{"question": "b"}], "answer": "{a,}",}'
+    assert read(tmp_path, f'// On a 12" disc\n{row}\n// Again, 7"\n{row}') == [('Is "[1, ]" valid?', ("{a,}",))] * 2
 
 
 def test_text_that_only_looks_like_something_else_stays_text(tmp_path):

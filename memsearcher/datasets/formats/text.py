@@ -24,11 +24,6 @@ TOO_LARGE = f"starts a row of more than {MAX_ROW_CHARS:,} characters. Shorten it
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep. Flatten it or drop it."
 
 _UNICODE = ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-_LATIN = ("cp1250", "cp1252", "cp1254", "cp1257", "cp1258")
-
-
-def is_tar(start: bytes) -> bool:
-    return start[257:265] in (tarfile.POSIX_MAGIC, tarfile.GNU_MAGIC)
 
 
 def tar_files(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
@@ -55,9 +50,7 @@ def open_file(path: Path) -> Iterator[IO[bytes]]:
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """The file's content, out of any compression and any tar of one file."""
     with open_file(path) as raw, xopen(raw, "rb", threads=0) as file:
-        start = file.read(tarfile.BLOCKSIZE)
-        file.seek(0)
-        if not is_tar(start):
+        if not tarfile.is_tarfile(file):
             yield file
             return
         members = tar_files(archive := tarfile.TarFile(fileobj=file))
@@ -71,15 +64,15 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
     """With any line ends. A line that is longer than a row may be comes in pieces."""
-    guess, has_utf8 = None, False
+    guess, has_utf8 = encoding, False
     for number, line in enumerate(_lines(path, encoding), 1):
-        if line.isascii() or encodable(line) == line:
-            has_utf8 = has_utf8 or not line.isascii()
-        elif not encoding and (guess := guess or _guess_encoding(path, number)):
-            line = line.encode(errors="surrogateescape").decode(guess, errors="surrogateescape")
-        # Western lines may be mixed with UTF-8. Others can pass for it by chance.
-        if not line.isascii() and (encodable(line) != line or (has_utf8 and guess not in (None, "Windows-1252"))):
-            raise UserError(f"{path}, line {number} is not {encoding or guess or 'UTF-8'}. Give the right --encoding.")
+        if not line.isascii():
+            has_utf8 |= (decoded := encodable(line) == line)
+            if not decoded and not encoding and (guess := guess or _guess_encoding(path, number)):
+                line = line.encode(errors="surrogateescape").decode(guess, errors="surrogateescape")
+            # Western lines may be mixed with UTF-8. Others can pass for it by chance.
+            if (not decoded and encodable(line) != line) or (has_utf8 and guess not in (encoding, "Windows-1252")):
+                raise UserError(f"{path}, line {number} is not {guess or 'UTF-8'}. Give the right --encoding.")
         yield line.lstrip("\ufeff") or " "  # Files joined with `cat` have a mark at each seam.
 
 
@@ -92,16 +85,14 @@ def _lines(path: Path, encoding: str | None) -> Iterator[str]:
 
 
 def _guess_encoding(path: Path, number: int) -> str | None:
-    """From the first line, and from those that are not UTF-8, however late they come."""
+    """From the first line and the cells that are not UTF-8, since the English beside a short one would outweigh it."""
     lines = itertools.islice(_lines(path, None), number + 10_000)
     sample = next(lines)[:1000] if number > 1 else ""
-    for line in (line for line in lines if encodable(line) != line):
-        if len(sample := sample + line) > 50_000:
+    for cell in (cell for line in lines if not line.isascii() for cell in re.split(r'[\t\n,;"]', line)):
+        if encodable(cell) != cell and len(sample := f"{sample}{cell} ") > 50_000:
             break
     raw, era = sample.encode(errors="surrogateescape"), chardet.EncodingEra.MODERN_WEB
-    # English around a short word in another script would outweigh it, though no Latin word is all accents.
-    ruled_out = _UNICODE[1:] + (_LATIN if re.search(rb"[\s,;|\"][\xc0-\xff]{3,}+(?!\w)", raw) else ())
-    found = chardet.detect(raw, encoding_era=era, prefer_superset=True, exclude_encodings=ruled_out)["encoding"]
+    found = chardet.detect(raw, encoding_era=era, prefer_superset=True, exclude_encodings=_UNICODE[1:])["encoding"]
     if found:
         log.warning("%s, line %d is not UTF-8. %s is a guess: check the text, or give --encoding.", path, number, found)
     return found

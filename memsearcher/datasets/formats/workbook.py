@@ -1,12 +1,11 @@
 """Excel workbooks. A cell is read as the text that it shows, or not at all."""
 
-import contextlib
-import datetime
 import itertools
 import re
 import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
+from datetime import time, timedelta
 from decimal import ROUND_HALF_UP, Decimal, localcontext
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,7 @@ MAX_UNPACKED_BYTES = 500_000_000  # All of a workbook's texts are held in memory
 
 _REGIONAL_DATES = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd hh:mm"}  # Excel shows them in the reader's way.
 _TEXT = r'((?:"[^"]*"|\\.|[^"\\0#?.,/@a-zA-Z\[])*+)'
-_NUMBER_STYLE = re.compile(rf"{_TEXT}(#,##|#*)(0*)(?:\.(0*)(#*))?(?<=[0#]){_TEXT}")
+_NUMBER_STYLE = re.compile(rf"{_TEXT}((?:#,##|#*)0*(?:\.0*#*)?)(?<=[0#]){_TEXT}")
 
 
 def read(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
@@ -36,10 +35,8 @@ def read(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
         warnings.filterwarnings("ignore", module="openpyxl")  # Of styles and extensions, which are not read.
         # Opened twice, because a formula that was never computed has no value, and would pass for an empty cell.
         values, formulas = (load_workbook(file, read_only=True, data_only=computed) for computed in (True, False))
-        visible = [sheet for sheet in values.worksheets if sheet.sheet_state == "visible"]
-        sheets = {
-            own.title: _rows(f"{path}, sheet {own.title!r}", own, formulas[own.title], archive) for own in visible
-        }
+        visible = [sheet.title for sheet in values.worksheets if sheet.sheet_state == "visible"]
+        sheets = {name: _rows(f"{path}, sheet {name!r}", values[name], formulas[name], archive) for name in visible}
         heads = [(title, row) for title, rows in sheets.items() for row in itertools.islice(rows, MAX_TITLE_ROWS)]
         tables = {title for title, (_, cells) in heads if any(column_name(cell[:80]) in columns for cell in cells)}
         if len(tables) > 1:
@@ -91,12 +88,12 @@ def _date(value: Any, style: str) -> str | None:
     style = re.sub(r'\\([^\\*_"])', r'"\1"', style)
     if re.search(r"[^ymdhs\W0]|\[[^hms]", re.sub(r'"[^"]*"|am/pm', "", style.lower()), re.ASCII):
         return None  # Such as an era, or another calendar.
-    with contextlib.suppress(ValueError):
-        if isinstance(value, datetime.timedelta):
+    try:
+        if isinstance(value, timedelta):
             return str(excel.format_timedelta(value, style))
-        show = excel.format_time if isinstance(value, datetime.time) else excel.format_datetime
-        return str(show(value, style, locale or "en"))
-    return None
+        return str((excel.format_time if type(value) is time else excel.format_datetime)(value, style, locale or "en"))
+    except ValueError:
+        return None
 
 
 def _number(value: float, style: str) -> str | None:
@@ -108,10 +105,10 @@ def _number(value: float, style: str) -> str | None:
     section = re.sub(r"\[\$([^\]-]*)[^\]]*\]", r'"\1"', section)  # A currency.
     if not (found := _NUMBER_STYLE.fullmatch(re.sub(r'("[^"]*"|\\.)|[_*].|\[[a-zA-Z]+\d*\]', r"\1", section))):
         return None
-    before, groups, digits, decimals, optional, after = found.groups("")
+    before, digits, after = found.groups()
     number = Decimal(f"{abs(value):.15g}") * 100 ** re.sub(r'"[^"]*"|\\.', "", before + after).count("%")
-    comma = "," * ("," in groups and not re.fullmatch(r"#,##[0.]+%?", style))  # Stored hashes have none in these.
-    with localcontext(rounding=ROUND_HALF_UP):
-        whole, _, part = f"{number:{comma}.{len(decimals + optional)}f}".partition(".")
-    text = f"{whole.zfill(len(digits))}.{part.rstrip('0').ljust(len(decimals), '0')}".removesuffix(".")
+    if re.fullmatch(r"#,##[0.]+%?", style):  # Stored hashes have no commas in these.
+        digits = digits.replace(",", "")
+    with localcontext(rounding=ROUND_HALF_UP, prec=1000):
+        text = str(excel.format_decimal(number, digits, "en"))
     return sign + re.sub(r'"([^"]*)"|\\(.)', r"\1\2", before + text + after).strip()
