@@ -1,5 +1,6 @@
 """Passages on disk, found by row number without loading the corpus. The format is wiki-18's own."""
 
+import contextlib
 import json
 import tarfile
 from array import array
@@ -10,7 +11,7 @@ import numpy as np
 
 from memsearcher.agent.trajectory import Passage
 from memsearcher.datasets.corpus import lacks_title
-from memsearcher.datasets.formats.text import MAX_ROW_CHARS, is_tar, tar_files
+from memsearcher.datasets.formats.text import MAX_ROW_CHARS, tar_files
 from memsearcher.retrieval.open_file import OpenFile
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.files import json_line, replacing
@@ -72,12 +73,9 @@ def link_passages(folder: Path, corpus: Path) -> bool:
     offsets, size = array("q"), corpus.stat().st_size
     with corpus.open("rb") as file:
         try:
-            if is_tar(file.read(tarfile.BLOCKSIZE)):
-                with tarfile.open(corpus) as archive:
-                    (member,) = tar_files(archive)
+            with contextlib.suppress(tarfile.ReadError), tarfile.open(corpus, "r:") as archive:
+                (member,) = tar_files(archive)
                 file.seek(member.offset_data)
-            else:
-                file.seek(0)
             progress = Progress("Reading passages, in MB", size // 10**6)
             for line in iter(lambda: file.readline(MAX_ROW_CHARS), b""):
                 if line.rstrip(b"\0").strip():
