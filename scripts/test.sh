@@ -38,12 +38,12 @@ case "${1:-}" in
 engines)
     use_engines
     borrowing_venv transformers-4 transformers==4.53.0
-    "$PYTHON" -m pytest -m "$@"
+    "$PYTHON" -m pytest -m "engines and not slow" "${@:2}"
     ;;
 slow)
     (use_engines) # For the authors' commands. The tests themselves run in the default environment.
     use_environment test tests/requirements.txt
-    "$PYTHON" -m pytest -m "$@"
+    "$PYTHON" -m pytest -m "slow and not engines" "${@:2}"
     ;;
 gpu)
     # The learner needs no more than these, so nothing is installed on a machine that has them.

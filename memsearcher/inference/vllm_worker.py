@@ -1,6 +1,7 @@
 """What runs inside vLLM's workers, which import this module."""
 
 import logging
+import re
 from typing import Any
 
 from vllm.config import get_current_vllm_config_or_none
@@ -26,10 +27,12 @@ def _is_tied(config: Any) -> bool:
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """Each update would report as failed what has no weights of its own: the RoPE tables, and a tied head."""
+    """Each update would report as failed what has no weights of its own: the RoPE tables, a tied head, and the
+    scale of Gemma's embeddings, which is all that its model holds outside its layers.
+    """
     layer, failed, _ = record.getMessage().partition(": Failed to load weights")
     is_tied_head = layer == "ParallelLMHead" and _is_tied(get_current_vllm_config_or_none())
-    return not (failed and (is_tied_head or layer.endswith("RotaryEmbedding")))
+    return not (failed and (is_tied_head or re.fullmatch(r"\w*RotaryEmbedding|Gemma\d?Model", layer)))
 
 
 logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(_is_worth_logging)

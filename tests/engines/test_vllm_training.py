@@ -22,7 +22,7 @@ ENGINES = ["sampler.engine=vllm", "sampler.cpu_cache_gib=0.25", "cluster.ranks_p
 
 @pytest.mark.parametrize(
     ("family", "tied", "lora_rank"),
-    [("qwen2", True, 0), ("qwen3_moe", False, 0), ("gemma3_text", True, 4)],
+    [("qwen2", True, 0), ("qwen3_moe", False, 0), pytest.param("gemma3_text", True, 4, marks=pytest.mark.slow)],
 )
 def test_each_sync_brings_vllm_to_the_learner_s_weights(
     tmp_path, retriever_url, monkeypatch, capfd, family, tied, lora_rank

@@ -5,7 +5,7 @@ import json
 import pytest
 from support.commands import MEMSEARCHER, run
 
-pytestmark = pytest.mark.engines
+pytestmark = [pytest.mark.engines, pytest.mark.slow]
 
 
 def test_the_trial_passes_with_no_questions_and_no_retriever(tmp_path, tiny_model):

@@ -58,7 +58,8 @@ def serving(agent):
         thread.join()
 
     with listen("127.0.0.1", 0) as listener:
-        server = server_for(create_app(agent, concurrency=1), listener, timeout_graceful_shutdown=1)
+        server = server_for(create_app(agent, concurrency=1), listener, "MEMSEARCHER_SERVE_API_KEY")
+        server.config.timeout_graceful_shutdown = 1
         (thread := threading.Thread(target=asyncio.run, args=[run()])).start()
         try:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}", stop

@@ -2,6 +2,7 @@
 
 import os
 import sysconfig
+from types import SimpleNamespace
 
 import pytest
 import ray
@@ -26,7 +27,7 @@ def cards_seen():
 
     class IdleRank(Rank):
         def start(self, *_):
-            pass
+            self.learner = SimpleNamespace(packing_fault=None)
 
     class IdleWorker:
         def look(self):
