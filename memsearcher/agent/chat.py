@@ -44,7 +44,7 @@ class Chat:
             self.end_id = end_id = after_reply if after_reply in added.values() else tokenizer.eos_token_id
             self.cut_id = added.get(rules.cut_token)
             self.stop_ids = frozenset(
-                own for own in (end_id, tokenizer.eos_token_id, self.cut_id, *stop_ids) if own is not None
+                token for token in (end_id, tokenizer.eos_token_id, self.cut_id, *stop_ids) if token is not None
             )
             self.stop_text, self._automatic_start = self.decode([end_id]), self.decode(tokenizer.encode("")[:1])
 

@@ -31,8 +31,8 @@ class AgentCode:
     @property
     def records(self) -> dict[str, Any]:
         """The name and hash of all that is the user's own."""
-        own = {"agent": self.strategy.record} if self.strategy and self.strategy.is_own else {}
-        return own | {f"tool {name}": tool.function.record for name, tool in self.tools.items()}
+        records = {"agent": self.strategy.record} if self.strategy and self.strategy.is_own else {}
+        return records | {f"tool {name}": tool.function.record for name, tool in self.tools.items()}
 
     def fitted(self, protocol: Protocol) -> Protocol:
         """`protocol` for this code. A tool that the model was trained with keeps the lines that it had then."""

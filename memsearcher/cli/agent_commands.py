@@ -80,7 +80,10 @@ def ask(arguments: Namespace) -> None:
             "stop_reason": answer.stop_reason,
         }
         result |= {"queries": texts["search"], "memories": texts["memory"]}
-        result |= {"sources": [own.title for own in answer.sources], "source_ids": [own.id for own in answer.sources]}
+        result |= {
+            "sources": [source.title for source in answer.sources],
+            "source_ids": [source.id for source in answer.sources],
+        }
         print(json.dumps(result | {"note": answer.note}))
         return
     if answer.text is None:
@@ -105,7 +108,7 @@ def serve(arguments: Namespace) -> None:
 
 
 def _listed(heading: str, passages: Iterable[Passage]) -> str:
-    lines = [f"  [{own.id}] {own.title}: {' '.join(own.text.split()):.100}" for own in passages]
+    lines = [f"  [{passage.id}] {passage.title}: {' '.join(passage.text.split()):.100}" for passage in passages]
     return printable("\n".join([heading, *lines]))
 
 

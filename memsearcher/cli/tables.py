@@ -47,7 +47,7 @@ def evaluation_table(summary: Mapping[str, Any]) -> str:
 def _causes(datasets: Mapping[str, Mapping[str, Any]]) -> list[str]:
     counts = {name: result["diagnosis"] for name, result in datasets.items()}
     rows = [["wrong answers", *(cause.replace("_", " ") for cause in next(iter(counts.values())))]]
-    rows += [[name, *map(str, own.values())] for name, own in counts.items() if any(own.values())]
+    rows += [[name, *map(str, causes.values())] for name, causes in counts.items() if any(causes.values())]
     return ["", aligned(rows)] if rows[1:] else []
 
 

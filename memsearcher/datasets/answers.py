@@ -47,7 +47,7 @@ def _usual_answers(row: Row, place: str) -> list[list[str]]:
     given = {name: answers for name, value in fields.items() if (answers := _answers(value, name, place))}
     if len(given) > 1 and not set.intersection(*map(set, given.values())):
         raise UserError(f"{place} has different answers under {' and '.join(given)}. {_SETTLE}")
-    right = [own for name, own in given.items() if name.startswith("correct")] or list(given.values())
+    right = [choice for name, choice in given.items() if name.startswith("correct")] or list(given.values())
     options = {answer for name in numbered for answer in further[name]}
     if right and set(right[0]) < options and any(re.search(r"\D1$", name) for name in numbered):
         return right
@@ -74,4 +74,6 @@ def _answers(value: Any, name: str, place: str) -> list[str]:
 
 
 def field(value: Any, name: str) -> Any:
-    return next((own for key, own in value.items() if column_name(key) == name), None) if type(value) is dict else None
+    return (
+        next((inner for key, inner in value.items() if column_name(key) == name), None) if type(value) is dict else None
+    )

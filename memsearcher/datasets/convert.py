@@ -20,7 +20,9 @@ def write_jsonl(file: Path, output: Path, options: ReadOptions = NO_OPTIONS) -> 
             row: dict[str, object] = {"id": question.id, "question": question.text}
             row["golden_answers"] = question.golden_answers
             metadata = {
-                key: own for key, own in question.metadata.items() if (key, own) != ("data_source", question.source)
+                key: value
+                for key, value in question.metadata.items()
+                if (key, value) != ("data_source", question.source)
             }
             if question.supporting_titles:
                 metadata["supporting_titles"] = question.supporting_titles

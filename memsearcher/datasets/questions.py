@@ -29,7 +29,7 @@ def stream_questions(path: Path, options: ReadOptions = NO_OPTIONS) -> Iterator[
     wanted = (*QUESTION_COLUMNS, options.question_column, *(options.answer_column or ()))
     for number, (place, row) in enumerate(read_rows(path, wanted, options.encoding)):
         name, text = _question_text(row, options.question_column, place)
-        sources = [choose_column(row, own, (), place) for own in options.answer_column or ()]
+        sources = [choose_column(row, wanted, (), place) for wanted in options.answer_column or ()]
         answers = read_answers(row, place, sources)
         for kind, doubt in doubts(row, sources := sources or answer_columns(row), answers):
             if kind not in warned:
@@ -72,7 +72,11 @@ def _supporting_titles(row: Row) -> tuple[str, ...]:
         *as_list(field(metadata, "supporting_titles")),
         *as_list(field(facts, "title")),
         *(fact[0] for fact in as_list(facts, True) if isinstance(fact, list) and fact),
-        *(field(own, "title") for own in as_list(row.get("paragraphs"), True) if field(own, "is_supporting")),
+        *(
+            field(paragraph, "title")
+            for paragraph in as_list(row.get("paragraphs"), True)
+            if field(paragraph, "is_supporting")
+        ),
     ]
     return tuple(dict.fromkeys(title for title in titles if isinstance(title, str)))
 

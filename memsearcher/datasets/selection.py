@@ -37,7 +37,9 @@ class Dataset:
 
     def __iter__(self) -> Iterator[Question]:
         rows = map(json.loads, gzip.GzipFile(fileobj=io.BytesIO(self.packed)))
-        questions = (Question(id, text, tuple(answers), tuple(titles), own) for id, text, answers, titles, own in rows)
+        questions = (
+            Question(id, text, tuple(answers), tuple(titles), metadata) for id, text, answers, titles, metadata in rows
+        )
         return itertools.islice((q for q in questions if self.source in (None, q.source)), self.count)
 
 
@@ -90,7 +92,9 @@ def _datasets_in(file: Path, limit: int | None, options: ReadOptions) -> list[Da
     before, packed = stamp(file), io.BytesIO()
     with gzip.open(packed, "wt", compresslevel=1) as copy:
         for number, q in enumerate(stream_questions(file, options)):
-            sources = [own for own in (None, q.source if q.source in BENCHMARKS else "") if counts[own] != limit]
+            sources = [
+                source for source in (None, q.source if q.source in BENCHMARKS else "") if counts[source] != limit
+            ]
             for source in sources:
                 counts[source] += 1
                 for digest, question_id in zip(digests[source], (q.id, str(number)), strict=True):

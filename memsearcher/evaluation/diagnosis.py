@@ -48,17 +48,21 @@ def find_fault(row: Row, protocol: Mapping[str, Any], published: bool = False) -
     if is_yes_or_no(answers[0]):
         return Fault(Cause.YES_NO, last)
 
-    by_turn = [[Passage(**own) for search in turn["searches"] for own in search["passages"]] for turn in row["turns"]]
+    by_turn = [
+        [Passage(**fields) for search in turn["searches"] for fields in search["passages"]] for turn in row["turns"]
+    ]
     has_memory = protocol["agent"] == "memsearcher" or ":" in protocol["agent"]
     kept = memories(row["turns"], protocol) if has_memory else _shown(by_turn, protocol)
-    titles = {own.casefold(): own for own in row.get("supporting_titles", ())}
-    retrieved = [[passage.contents for passage in own] for own in by_turn]
-    supporting = [[passage.contents for passage in own if passage.title.casefold() in titles] for own in by_turn]
+    titles = {title.casefold(): title for title in row.get("supporting_titles", ())}
+    retrieved = [[passage.contents for passage in passages] for passages in by_turn]
+    supporting = [
+        [passage.contents for passage in passages if passage.title.casefold() in titles] for passages in by_turn
+    ]
     last_search = max((number for number, turn in enumerate(row["turns"], 1) if turn["searches"]), default=last)
 
     def follow(names: Sequence[str], lead: str | None = None) -> Fault:
         """How far any of these names came."""
-        if held := _places([[own] for own in kept], names):
+        if held := _places([[memory] for memory in kept], names):
             is_last = held[-1] == len(kept)
             return Fault(Cause.ANSWERED_WRONGLY, last) if is_last else Fault(Cause.FORGOTTEN, held[-1] + 1, lead)
         seen = _places(supporting, names) or _places(retrieved, names)
@@ -68,8 +72,8 @@ def find_fault(row: Row, protocol: Mapping[str, Any], published: bool = False) -
         return follow(answers)
 
     # If a supporting article was never found, the failure lies there: perhaps the name that leads to it was lost.
-    found = {passage.title.casefold() for own in by_turn for passage in own}
-    missing = [bare_title(own) for folded, own in titles.items() if folded not in found]
+    found = {passage.title.casefold() for passages in by_turn for passage in passages}
+    missing = [bare_title(title) for folded, title in titles.items() if folded not in found]
     leads = (follow([name], name) for name in missing if not mentions(row["question"], name))
     lost = (fault for fault in leads if fault.lead)
     return next(lost, Fault(Cause.NEVER_RETRIEVED, last_search)) if missing else follow(answers)
@@ -94,11 +98,11 @@ def memories(turns: Sequence[Row], protocol: Mapping[str, Any]) -> list[str]:
 def _shown(by_turn: list[list[Passage]], protocol: Mapping[str, Any]) -> list[str]:
     """What stands for a baseline's memory: the passages in its prompts."""
     if protocol["agent"] != "iter-retgen":
-        gathered = list(dict.fromkeys(passage for own in by_turn for passage in own))
+        gathered = list(dict.fromkeys(passage for passages in by_turn for passage in passages))
         by_turn = [
             gathered[: MAX_GATHERED_SEARCHES * protocol["default_top_n"]] if protocol["agent"] == "ircot" else gathered
         ]
-    return ["\n".join(passage.contents for passage in own) for own in by_turn]
+    return ["\n".join(passage.contents for passage in passages) for passages in by_turn]
 
 
 def _places(by_turn: Sequence[Sequence[str]], names: Sequence[str]) -> list[int]:

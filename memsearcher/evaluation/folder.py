@@ -78,7 +78,7 @@ def _of_the_same_model(before: Settings, now: Settings) -> set[str]:
         free.add("window")
     if before.get("weights", NO_WEIGHTS) == now.get("weights") != NO_WEIGHTS:
         for key in ("model", "tokenizer", "served_as"):
-            if all(Path(str(own.get(key))).name == Path(own["model"]).name for own in (before, now)):
+            if all(Path(str(settings.get(key))).name == Path(settings["model"]).name for settings in (before, now)):
                 free.add(key)
     return free
 

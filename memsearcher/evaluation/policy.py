@@ -99,7 +99,9 @@ async def _served(options: AgentOptions, stack: AsyncExitStack) -> Policy:
     named = options.protocol and load_protocol(options.protocol)
     needs_files = not named or rules_of(named).needs_tokenizer
     files = _served_files(source, bool(options.tokenizer)) if source and needs_files else None
-    saved = (Path(own) for own in (served.adapter, served.path) if own and Path(own, PROTOCOL_FILE).is_file())
+    saved = (
+        Path(folder) for folder in (served.adapter, served.path) if folder and Path(folder, PROTOCOL_FILE).is_file()
+    )
     protocol = _choose_protocol(options, next(saved, files), names)
     identity = _served_identity(served, server.url, server.engine)
     if not (rules := rules_of(protocol)).needs_tokenizer:

@@ -51,8 +51,8 @@ def score_file(path: Path, cjk: bool, keep_articles: bool = False) -> dict[str, 
 def compare(first: Path, second: Path) -> dict[str, dict[str, Any]]:
     """For each shared dataset and for their "mean": both sides' scores, and the second's less the first's."""
     names = [{folder.name for folder in layout.dataset_folders(out)} for out in (first, second)]
-    for out, own in zip((first, second), names, strict=True):
-        if not own:
+    for out, datasets in zip((first, second), names, strict=True):
+        if not datasets:
             raise UserError(f"{out} is not an evaluation folder. Give the --out of `memsearcher eval`.")
     if alone := sorted(names[0] ^ names[1]):
         log.warning("Only one of the folders has %s.", ", ".join(alone))
@@ -60,7 +60,9 @@ def compare(first: Path, second: Path) -> dict[str, dict[str, Any]]:
     paired = {name: tallies for name, tallies in paired.items() if tallies}
     if not paired:
         raise UserError(f"{first} and {second} share no scored question. Evaluate both on the same files.")
-    return {name: _differences([own]) for name, own in paired.items()} | {"mean": _differences([*paired.values()])}
+    return {name: _differences([tallies]) for name, tallies in paired.items()} | {
+        "mean": _differences([*paired.values()])
+    }
 
 
 def _pair(first: Path, second: Path) -> dict[str, Tally]:
@@ -86,9 +88,9 @@ def _pair(first: Path, second: Path) -> dict[str, Tally]:
 
 
 def _differences(datasets: list[dict[str, Tally]]) -> dict[str, Any]:
-    result: dict[str, Any] = {"n": sum(own["em_first"].total() for own in datasets)}
+    result: dict[str, Any] = {"n": sum(tallies["em_first"].total() for tallies in datasets)}
     for name in datasets[0]:
-        result[name] = mean([own[name] for own in datasets])
-        if name.endswith("_difference") and (bounds := interval([own[name] for own in datasets], least=-1)):
+        result[name] = mean([tallies[name] for tallies in datasets])
+        if name.endswith("_difference") and (bounds := interval([tallies[name] for tallies in datasets], least=-1)):
             result[f"{name}_low"], result[f"{name}_high"] = bounds
     return result

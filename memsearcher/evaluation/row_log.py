@@ -104,6 +104,6 @@ def read_steps(path: Path, complain: Complain = log.warning) -> list[dict[str, A
     """A log with a line of numbers for each step."""
 
     def is_whole(line: dict[str, Any]) -> bool:
-        return type(line.get("step")) is int and all(isinstance(own, int | float | None) for own in line.values())
+        return type(line.get("step")) is int and all(isinstance(value, int | float | None) for value in line.values())
 
     return list(read_log(path, None, complain, is_whole))

@@ -26,7 +26,10 @@ async def answer_missing(
 ) -> ServiceError | None:
     """Returns the last fault, if any. A question lost to one gets no prediction, so it is never a wrong answer."""
     with ExitStack() as stack:
-        logs = {own.name: stack.enter_context(RowLog(out / own.name / PREDICTIONS, own.count)) for own in datasets}
+        logs = {
+            dataset.name: stack.enter_context(RowLog(out / dataset.name / PREDICTIONS, dataset.count))
+            for dataset in datasets
+        }
         for dataset in datasets:
             (out / dataset.name / FAILED).unlink(missing_ok=True)
             (out / dataset.name / SCORES).unlink(missing_ok=True)
@@ -36,7 +39,7 @@ async def answer_missing(
                     verdicts.finish()
             done = len(logs[dataset.name])
             log.info("%s: %d questions from %s, %d answered before", dataset.name, dataset.count, dataset.file, done)
-        progress = Progress("Evaluation", sum(own.count for own in datasets), done=sum(map(len, logs.values())))
+        progress = Progress("Evaluation", sum(dataset.count for dataset in datasets), done=sum(map(len, logs.values())))
 
         async def do(job: tuple[str, int, Question]) -> None:
             name, row, question = job
@@ -50,8 +53,13 @@ async def answer_missing(
             logs[name].append(row, prediction_row(question, trajectory))
             progress.advance()
 
-        jobs = ((own.name, row, q) for own in datasets for row, q in enumerate(own) if row not in logs[own.name])
+        jobs = (
+            (dataset.name, row, q)
+            for dataset in datasets
+            for row, q in enumerate(dataset)
+            if row not in logs[dataset.name]
+        )
         fault = await work_through(jobs, do, concurrency)
-        for own in logs.values():
-            own.finish()
+        for row_log in logs.values():
+            row_log.finish()
         return fault

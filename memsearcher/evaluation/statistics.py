@@ -16,7 +16,7 @@ Tally = Counter[float]  # How many questions have each value. A score takes few 
 
 def mean(tallies: Sequence[Tally]) -> float | None:
     """Each dataset counts equally, as in the paper. None if there is no value."""
-    means = [fsum(value * count for value, count in own.items()) / own.total() for own in tallies if own]
+    means = [fsum(value * count for value, count in tally.items()) / tally.total() for tally in tallies if tally]
     return fmean(means) if means else None
 
 

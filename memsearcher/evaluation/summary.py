@@ -83,15 +83,16 @@ def _costs(turns: list[dict[str, Any]]) -> dict[str, float]:
 
 
 def _statistics(datasets: Sequence[Tallies], metrics: list[str]) -> dict[str, Any]:
-    means = {name: mean([own[name] for own in datasets]) for name in (*metrics, *COSTS)}
-    return means | {"intervals": {name: interval([own[name] for own in datasets]) for name in metrics}}
+    means = {name: mean([tallies[name] for tallies in datasets]) for name in (*metrics, *COSTS)}
+    return means | {"intervals": {name: interval([tallies[name] for tallies in datasets]) for name in metrics}}
 
 
 def _reported_em(settings: Mapping[str, Any], datasets: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:
     """The paper's figures for a model of this size, but only beside a run of its whole evaluation."""
     protocol, index = settings["protocol"], settings["retriever"] or {}
     as_in_the_paper = (
-        {name: own["scored"] for name, own in datasets.items()} == {name: own.rows for name, own in BENCHMARKS.items()}
+        {name: result["scored"] for name, result in datasets.items()}
+        == {name: benchmark.rows for name, benchmark in BENCHMARKS.items()}
         and (index.get("kind"), index.get("num_passages")) == ("flat", reported.WIKI_18_PASSAGES)
         and index["encoder"]["model"].rstrip("/").endswith(reported.ENCODER)
         and settings["temperature"] == 0

@@ -91,8 +91,8 @@ def parent_of(card: dict[str, Any], cards: list[dict[str, Any]]) -> dict[str, An
     if not card.get("parent"):
         return card
     # vLLM lets an adapter give any name for its parent, and serves one base model.
-    bases = [own for own in cards if not own.get("parent")]
-    return next((own for own in bases if own["id"] == card["parent"]), bases[0] if bases else card)
+    bases = [listed for listed in cards if not listed.get("parent")]
+    return next((base for base in bases if base["id"] == card["parent"]), bases[0] if bases else card)
 
 
 def window_of(card: dict[str, Any]) -> int | None:

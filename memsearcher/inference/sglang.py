@@ -29,7 +29,10 @@ class SGLangSampler(ModelServer):
     async def introduce(self, name: str | None = None) -> ServedModel:
         told = await sglang_model_info(self)
         card, *adapters = await model_cards(self, "/v1/models") or [{}]
-        adapter = next((own.get("root") or name for own in adapters if own["id"] == name and own.get("parent")), None)
+        adapter = next(
+            (adapter.get("root") or name for adapter in adapters if adapter["id"] == name and adapter.get("parent")),
+            None,
+        )
         self._adapter = {"lora_path": name} if name and adapter else {}
         path, tokenizer = told.get("model_path"), told.get("tokenizer_path")
         return ServedModel(name or card.get("id"), path, tokenizer, window_of(card), adapter)

@@ -78,8 +78,8 @@ def for_text(model: Any, names: Iterable[str]) -> list[str]:
 
 def _check_quantised(folder: Path, config: Any, stored: dict[str, Any]) -> None:
     """Each method has names and shapes of its own, so only the embeddings, the last norm and the head are sought."""
-    for own in (config, config.get_text_config()):
-        vars(own).pop("quantization_config", None)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
     model, report = _load_on_meta(
         folder, config, {name: stored[name] for name in stored if not _IN_A_LAYER.search(name)}
     )

@@ -93,7 +93,9 @@ def fused_kernel(device: torch.device, heads: tuple[torch.Size, ...]) -> Kernel:
     for name in ("flash_attn_interface", "flash_attn", "varlen_attn"):  # FlashAttention 3, 2, and torch's own 2.
         try:
             kernel = _varlen if name == "varlen_attn" else _flash_attn(name)
-            torch.testing.assert_close(*(_trial(own, device, heads) for own in (kernel, _sdpa)), atol=0.05, rtol=0)
+            torch.testing.assert_close(
+                *(_trial(candidate, device, heads) for candidate in (kernel, _sdpa)), atol=0.05, rtol=0
+            )
             return kernel
         except Exception as error:
             if not (isinstance(error, ModuleNotFoundError) and error.name == name):
@@ -104,7 +106,7 @@ def fused_kernel(device: torch.device, heads: tuple[torch.Size, ...]) -> Kernel:
 @torch.no_grad()
 def _trial(kernel: Kernel, device: torch.device, heads: tuple[torch.Size, ...]) -> Tensor:
     tree, rng = PrefixTree([[0] * 40, [0] * 24 + [1] * 40], [0, 24], device), torch.Generator().manual_seed(0)
-    shapes = ((tokens, *own) for tokens, own in zip((80, 104, 104), heads, strict=True))
+    shapes = ((tokens, *shape) for tokens, shape in zip((80, 104, 104), heads, strict=True))
     query, key, value = (torch.randn(shape, generator=rng).to(device, torch.bfloat16) for shape in shapes)
     return kernel(query, key, value, tree, None)
 

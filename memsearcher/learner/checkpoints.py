@@ -71,8 +71,8 @@ def save_checkpoint(
 
     def write_shards() -> dict[str, Any]:
         dcp.save(_state(learner), checkpoint_id=partial)
-        own = [*partial.glob(f"__{dist.get_rank()}_*.distcp"), *[partial / ".metadata"] * (dist.get_rank() == 0)]
-        return {file.name: _checksum(file) for file in own}
+        written = [*partial.glob(f"__{dist.get_rank()}_*.distcp"), *[partial / ".metadata"] * (dist.get_rank() == 0)]
+        return {file.name: _checksum(file) for file in written}
 
     def finish() -> None:
         if unseen := [name for name in files if not (partial / name).exists()]:
@@ -86,7 +86,7 @@ def save_checkpoint(
 
     try:
         write_together(folder, begin, first_rank_only=True)
-        files = {name: own for part in write_together(folder, write_shards) for name, own in part.items()}
+        files = {name: checksum for part in write_together(folder, write_shards) for name, checksum in part.items()}
         write_together(folder, finish, first_rank_only=True)
     except WriteError:
         if dist.get_rank() == 0:
@@ -129,7 +129,7 @@ def find_damage(actor: Path) -> str | None:
         if files := read_record(actor / MANIFEST).get("files"):
             with ThreadPoolExecutor() as threads:
                 found = threads.map(_checksum, (actor / name for name in files))
-                bad = [name for name, own in zip(files, found, strict=True) if own != files[name]]
+                bad = [name for name, checksum in zip(files, found, strict=True) if checksum != files[name]]
         else:
             parts = dcp.FileSystemReader(actor).read_metadata().storage_data.values()
             bad = [p.relative_path for p in parts if (actor / p.relative_path).stat().st_size < p.offset + p.length]

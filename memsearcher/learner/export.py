@@ -107,7 +107,9 @@ def _has_own_head(weights: dict[str, torch.Tensor], model: Any) -> bool:
 def _fitted(weights: dict[str, torch.Tensor], model: Any, source: Path) -> dict[str, torch.Tensor]:
     """The weights that this config describes, with a tied head once. Another model's config is refused."""
     wanted = {name: tuple(weight.shape) for name, weight in stored_weights(model).items()}
-    found = {name: tuple(own.shape) for name, own in weights.items() if name in wanted or "rotary_emb" not in name}
+    found = {
+        name: tuple(weight.shape) for name, weight in weights.items() if name in wanted or "rotary_emb" not in name
+    }
     for name in model.all_tied_weights_keys.keys() - wanted.keys():
         found.pop(name, None)
     for name in wanted | found:

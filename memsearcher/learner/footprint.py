@@ -44,14 +44,14 @@ def estimate(
     """With `activation_checkpointing: auto`, as few layers are recomputed as lets a rank stay within `room`."""
     model, dtype = empty_model(folder), getattr(torch, precision)
     config, size, layers = model.config.get_text_config(), dtype.itemsize, layers_of(model.get_decoder())
-    total, layer = _count(model.parameters()), max((_count(own.parameters()) for own in layers), default=0)
-    outer = total - sum(_count(own.parameters()) for own in layers_of(model))  # Gathered for a whole pass.
+    total, layer = _count(model.parameters()), max((_count(layer.parameters()) for layer in layers), default=0)
+    outer = total - sum(_count(layer.parameters()) for layer in layers_of(model))  # Gathered for a whole pass.
     width, head = config.hidden_size, model.get_output_embeddings().weight.numel()
 
     if settings.lora_rank:
-        trained = sum(settings.lora_rank * sum(own.weight.shape) for own in adapted_layers(model).values())
+        trained = sum(settings.lora_rank * sum(layer.weight.shape) for layer in adapted_layers(model).values())
     else:
-        trained = _count(own for own in model.parameters() if own.requires_grad)
+        trained = _count(weight for weight in model.parameters() if weight.requires_grad)
     frozen = total if settings.lora_rank else total - trained + total * with_reference
     resting = (12 * trained + size * frozen) / ranks  # A float32 weight and Adam's two moments.
     always = resting + 4 * trained / ranks + size * (outer + 2 * layer)
@@ -81,7 +81,7 @@ def estimate(
     learning = max(lowest, always + kept + max(in_head, in_layer - in_a_layer))
 
     # The buffer and the engine's copy of it, and a weight on its way at each end.
-    transfer = 4 * transfer_buffer_bytes(own.to(dtype) for own in model.parameters())
+    transfer = 4 * transfer_buffer_bytes(weight.to(dtype) for weight in model.parameters())
     cache = 2 * len(layers) * keys * context_tokens
     checkpoint = 12 * trained + size * (total if settings.lora_rank else total - trained)
     return Footprint(resting, learning, transfer, size * (total + cache), checkpoint, recomputed, len(layers))

@@ -130,7 +130,9 @@ class Learner:
         """
         stored = stored_weights(self.policy)
         if empty:
-            stored = {name: torch.empty(own.shape, dtype=own.dtype, device="meta") for name, own in stored.items()}
+            stored = {
+                name: torch.empty(weight.shape, dtype=weight.dtype, device="meta") for name, weight in stored.items()
+            }
         return as_published(self.policy.causal, lora.plain_weights(stored, self.settings.lora_scaling, dtype))
 
     def profile_memory(self, context_tokens: int) -> str:
@@ -147,10 +149,10 @@ class Learner:
         """For each pack, which tokens have one, and the values. A built-in objective needs none with no advantage."""
         wanted = [[of_all or sample.has_advantage for sample in pack.samples] for pack in packs]
         samples = [
-            one for pack, own in zip(packs, wanted, strict=True) for one in itertools.compress(pack.samples, own)
+            one for pack, chosen in zip(packs, wanted, strict=True) for one in itertools.compress(pack.samples, chosen)
         ]
         found = torch.cat(fixed_logprobs(self.policy, repack(samples, self._pack_tokens, self.device), temperature))
-        masks = [pack.tokens_of(own) for pack, own in zip(packs, wanted, strict=True)]
+        masks = [pack.tokens_of(chosen) for pack, chosen in zip(packs, wanted, strict=True)]
         return list(zip(masks, found.split([int(mask.sum()) for mask in masks]), strict=True))
 
     def _reference_logprobs(self, packs: list[Pack], temperature: float) -> list[Tensor] | None:

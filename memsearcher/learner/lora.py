@@ -38,8 +38,8 @@ def add_adapters(model: Any, rank: int, alpha: int, seed: int) -> None:
 
 def adapted_layers(model: Any) -> dict[str, torch.nn.Linear]:
     head = model.get_output_embeddings()
-    linear = ((name, own) for name, own in model.named_modules() if type(own) is torch.nn.Linear)
-    return {name: own for name, own in linear if own.weight.requires_grad and own is not head}
+    linear = ((name, module) for name, module in model.named_modules() if type(module) is torch.nn.Linear)
+    return {name: module for name, module in linear if module.weight.requires_grad and module is not head}
 
 
 def _forward(layer: Any, states: Tensor) -> Any:

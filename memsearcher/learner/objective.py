@@ -68,6 +68,6 @@ def _checked(result: Any, tokens: Tokens, objective: Function, question_id: str)
     if losses.requires_grad:
         inputs = [tokens.logprobs, tokens.entropy]
         gradients = torch.autograd.grad(losses.sum(), inputs, retain_graph=True, allow_unused=True)
-        if can_be_finite and not all(own is None or own.isfinite().all() for own in gradients):
+        if can_be_finite and not all(gradient is None or gradient.isfinite().all() for gradient in gradients):
             raise objective.fault("has a gradient of NaN or infinity", question_id)
     return losses, logged

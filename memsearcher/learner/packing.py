@@ -89,18 +89,20 @@ def pack_update(
     """
     counts = [count for sample in (*update.trained, *update.skipped) if (count := len(sample.context.logprobs))]
     total = len(counts) * constant if denominator == "constant" else sum(counts)
-    samples = sorted((own for own in update.trained if own.context.logprobs), key=lambda own: _inputs(own.context))
-    sizes = [len(own.context.logprobs) * len(counts) if denominator == "contexts" else total for own in samples]
+    samples = sorted(
+        (sample for sample in update.trained if sample.context.logprobs), key=lambda sample: _inputs(sample.context)
+    )
+    sizes = [len(sample.context.logprobs) * len(counts) if denominator == "contexts" else total for sample in samples]
     weights = [update.weight / size for size in sizes]
     cuts = _cut([_inputs(sample.context) for sample in samples], max_tokens, num_ranks)
-    return [make_pack(samples[own], weights[own], device) for own in cuts[rank::num_ranks]]
+    return [make_pack(samples[cut], weights[cut], device) for cut in cuts[rank::num_ranks]]
 
 
 def repack(samples: Sequence[Sample], max_tokens: int, device: torch.device) -> list[Pack]:
     """Some of this rank's samples, in their order, for a pass with no loss. Collective: all ranks get as many packs."""
     inputs, counts = [_inputs(sample.context) for sample in samples], [0] * dist.get_world_size()
     dist.all_gather_object(counts, len(_cut(inputs, max_tokens, 1)))
-    return [make_pack(samples[own], [0.0] * len(samples[own]), device) for own in _cut(inputs, max_tokens, max(counts))]
+    return [make_pack(samples[cut], [0.0] * len(samples[cut]), device) for cut in _cut(inputs, max_tokens, max(counts))]
 
 
 def make_pack(samples: Sequence[Sample], weights: Sequence[float], device: torch.device) -> Pack:
@@ -112,13 +114,15 @@ def make_pack(samples: Sequence[Sample], weights: Sequence[float], device: torch
     counts = torch.tensor(list(itertools.chain.from_iterable(lengths)), dtype=torch.long)
 
     def at_sampled(rows: Sequence[list[int]]) -> Tensor:
-        picked = (itertools.compress(row, own.loss_mask[1:]) for row, own in zip(rows, contexts, strict=False))
+        picked = (itertools.compress(row, context.loss_mask[1:]) for row, context in zip(rows, contexts, strict=False))
         return torch.tensor(list(itertools.chain.from_iterable(picked)), dtype=torch.long, device=device)
 
     def by_token(values: Sequence[float | tuple[float, ...]]) -> Tensor:
         """From a value for each sample, or for each of its replies."""
         pairs = zip(values, lengths, strict=True)
-        by_reply = [one for value, own in pairs for one in (value if isinstance(value, tuple) else [value] * len(own))]
+        by_reply = [
+            one for value, replies in pairs for one in (value if isinstance(value, tuple) else [value] * len(replies))
+        ]
         return torch.tensor(by_reply, dtype=torch.float32).repeat_interleave(counts).to(device)
 
     return Pack(
@@ -127,8 +131,8 @@ def make_pack(samples: Sequence[Sample], weights: Sequence[float], device: torch
         places=at_sampled(tree.paths),
         targets=at_sampled([context.token_ids[1:] for context in contexts]),
         advantages=by_token([sample.advantage for sample in samples]),
-        replies=by_token([tuple(range(len(own))) for own in lengths]).long(),
-        sampler_logprobs=torch.tensor([value for own in contexts for value in own.logprobs], device=device),
+        replies=by_token([tuple(range(len(replies))) for replies in lengths]).long(),
+        sampler_logprobs=torch.tensor([value for context in contexts for value in context.logprobs], device=device),
         weights=by_token(weights),
     )
 

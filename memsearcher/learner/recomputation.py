@@ -67,6 +67,6 @@ def _saved_bytes(run: Callable[[], Any], layer: torch.nn.Module) -> int:
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing):
         run()
-    total = sum(own.nbytes() for own in storages - {weight.untyped_storage() for weight in layer.parameters()})
+    total = sum(storage.nbytes() for storage in storages - {weight.untyped_storage() for weight in layer.parameters()})
     storages.clear()  # The graph holds `note`, and a hook may keep the graph alive.
     return total

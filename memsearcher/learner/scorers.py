@@ -85,7 +85,7 @@ def packing_fault(folder: Path, device: torch.device) -> str | None:
     samples = [Sample(Context(row, [False] + [True] * (len(row) - 1), [0.0] * (len(row) - 1))) for row in rows]
 
     plain = Scorer(_in_float32(causal, device))
-    expected = torch.cat([token_logprobs(plain, make_pack([own], [1.0], device), 1.0)[0] for own in samples])
+    expected = torch.cat([token_logprobs(plain, make_pack([sample], [1.0], device), 1.0)[0] for sample in samples])
     # How much rounding matters differs by model, a thousandfold. To see it, the products' last bits are shaken.
     for module in causal.modules():
         if type(module) is torch.nn.Linear:
@@ -134,7 +134,9 @@ def _in_float32(causal: Any, device: torch.device) -> Any:
     for layer in layers:
         layer.register_forward_pre_hook(widen)
         layer.register_forward_hook(restore)
-    for tensor in {*causal.parameters(), *causal.buffers()} - {own for layer in layers for own in layer.parameters()}:
+    for tensor in {*causal.parameters(), *causal.buffers()} - {
+        weight for layer in layers for weight in layer.parameters()
+    }:
         tensor.data = tensor.data.to(device, torch.float32 if tensor.is_floating_point() else tensor.dtype)
     return causal
 

@@ -16,9 +16,9 @@ MIN_SHARED = 16  # Sharing fewer tokens saves less than it costs to have segment
 def shared_lengths(ordered: Sequence[list[int]]) -> list[int]:
     """How many tokens each of these sorted sequences takes from the one before it."""
     lengths = []
-    for before, own in itertools.pairwise([[], *ordered]):
-        pairs = enumerate(zip(before, own, strict=False))
-        length = next((place for place, (a, b) in pairs if a != b), min(len(before), len(own)))
+    for before, sequence in itertools.pairwise([[], *ordered]):
+        pairs = enumerate(zip(before, sequence, strict=False))
+        length = next((place for place, (a, b) in pairs if a != b), min(len(before), len(sequence)))
         lengths.append(length if length >= MIN_SHARED else 0)
     return lengths
 
@@ -27,7 +27,7 @@ class PrefixTree:
     """T is the number of tokens that are computed. Not a dataclass, which FSDP2 would copy at every layer."""
 
     def __init__(self, ordered: Sequence[list[int]], shared: Sequence[int], device: torch.device) -> None:
-        shapes = [(len(own) - count, len(own)) for own, count in zip(ordered, shared, strict=True)]
+        shapes = [(len(sequence) - count, len(sequence)) for sequence, count in zip(ordered, shared, strict=True)]
         # Segments of one shape lie together, so that attention can take them as a batch.
         layout = sorted((row for row, shape in enumerate(shapes) if shape[0]), key=shapes.__getitem__)
         starts = dict(zip(layout, itertools.accumulate((shapes[row][0] for row in layout), initial=0), strict=False))

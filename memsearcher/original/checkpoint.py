@@ -111,8 +111,8 @@ class _Shard:
 
 def _attribute(state: Any, name: str) -> Any:
     """An object's state is its `__dict__`, or a pair of that and its slots."""
-    own, slots = state if isinstance(state, tuple) else (state, None)
-    return {**(own or {}), **(slots or {})}[name]
+    attributes, slots = state if isinstance(state, tuple) else (state, None)
+    return {**(attributes or {}), **(slots or {})}[name]
 
 
 def _join(name: str, parts: list[torch.Tensor], record: _Record) -> torch.Tensor:

@@ -97,7 +97,7 @@ def _read(path: Path) -> _Config:
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{path} is not valid YAML ({' '.join(str(error).split())}). Mend it.") from None
     except ValidationError as error:
-        faults = "; ".join(f"{(own['loc'] or ['the file'])[0]}: {own['msg']}" for own in error.errors())
+        faults = "; ".join(f"{(problem['loc'] or ['the file'])[0]}: {problem['msg']}" for problem in error.errors())
         raise UserError(f"{path} is not a retriever's config ({faults}). docs/retriever.md lists its keys.") from None
     if unused := values.keys() - {field.name for field in fields(_Config)}:
         log.warning("These keys of %s are not used: %s", path, ", ".join(sorted(map(str, unused))))

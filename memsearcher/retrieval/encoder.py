@@ -58,7 +58,7 @@ class Encoder:
         states = self._packed.states if self._packed else self._states
         max_padding = sys.maxsize if self._packed else _PASS_TOKENS[device]
         for rows in similar_lengths(list(map(len, token_ids)), max_padding, _MAX_BATCH_TOKENS[device]):
-            pooled = [_pooled(own, self.settings.pooling) for own in states([token_ids[row] for row in rows])]
+            pooled = [_pooled(hidden, self.settings.pooling) for hidden in states([token_ids[row] for row in rows])]
             vectors[rows] = torch.stack(pooled).cpu().numpy()
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)  # So the mean needs no divisor.
         return vectors
@@ -66,7 +66,7 @@ class Encoder:
     def _states(self, token_ids: Sequence[list[int]]) -> Sequence[Any]:
         batch = self._tokenizer.pad({"input_ids": token_ids}, padding_side="right", return_tensors="pt")
         states = self._model(**batch.to(self._model.device)).last_hidden_state.float()
-        return [own[: len(ids)] for own, ids in zip(states, token_ids, strict=True)]
+        return [hidden[: len(ids)] for hidden, ids in zip(states, token_ids, strict=True)]
 
 
 def _pooled(states: Any, pooling: str) -> Any:

@@ -66,8 +66,8 @@ def _on_workers(settings: EncoderSettings, count: int, stack: ExitStack) -> Enco
 
     def encode(chunks: Iterator[list[str]]) -> Iterator[Matrix]:
         running: deque[Any] = deque()
-        for own, texts in zip(itertools.cycle(workers), chunks):
-            running.append(own.passages.remote(texts))
+        for worker, texts in zip(itertools.cycle(workers), chunks):
+            running.append(worker.passages.remote(texts))
             if len(running) >= 2 * count:
                 yield from gather([running.popleft()])
         yield from gather(list(running))

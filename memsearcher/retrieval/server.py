@@ -148,7 +148,7 @@ def create_app(index: Index, cache_mb: int = 64) -> FastAPI:
     @app.exception_handler(RequestValidationError)
     async def refuse(_: Request, error: RequestValidationError) -> JSONResponse:
         """FastAPI's own reply repeats the input, and fails with a 500 where that is NaN or not valid Unicode."""
-        faults = [{key: own[key] for key in ("type", "loc", "msg")} for own in error.errors()[:10]]
+        faults = [{key: problem[key] for key in ("type", "loc", "msg")} for problem in error.errors()[:10]]
         return JSONResponse({"detail": faults}, 422)
 
     app.include_router(routes)

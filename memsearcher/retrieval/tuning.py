@@ -33,13 +33,13 @@ def tune(folder: Path, vectors: FlatVectors, texts: Matrix | None, probes: int |
     def recalls(probes: int) -> list[float]:
         """For each number of candidates. Exact scoring keeps every true result among them, so it is left out."""
         scans = [(codes.scan(queries, probes, _CANDIDATES[-1]), exact) for queries, exact in trials]
-        own = [min(recall(found[:, :count], exact) for found, exact in scans) for count in _CANDIDATES]
-        log.info("Tuning: %d of %d lists give a recall of %.3f", probes, codes.num_lists, own[-1])
-        return own
+        by_candidates = [min(recall(found[:, :count], exact) for found, exact in scans) for count in _CANDIDATES]
+        log.info("Tuning: %d of %d lists give a recall of %.3f", probes, codes.num_lists, by_candidates[-1])
+        return by_candidates
 
     if not probes:
         steps = np.unique(np.geomspace(1, codes.num_lists, 127).round().astype(int)).tolist()
-        probes = steps[bisect_left(steps[:-1], _AIM + _CODES_LOSS, key=lambda own: recalls(own)[-1])]
+        probes = steps[bisect_left(steps[:-1], _AIM + _CODES_LOSS, key=lambda count: recalls(count)[-1])]
     reached = recalls(probes := min(probes, codes.num_lists))
     return CompactSettings(codes.factory, probes, _CANDIDATES[bisect_left(reached, reached[-1] - _CODES_LOSS)])
 

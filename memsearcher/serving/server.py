@@ -54,7 +54,9 @@ def create_app(agent: AsyncMemSearcher, concurrency: int) -> FastAPI:
 
     @app.exception_handler(RequestValidationError)
     async def refuse(_: Request, error: RequestValidationError) -> Response:
-        return _error(400, "; ".join(f"{'.'.join(map(str, own['loc']))}: {own['msg']}" for own in error.errors()[:3]))
+        return _error(
+            400, "; ".join(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors()[:3])
+        )
 
     @app.exception_handler(HTTPException)
     async def restate(_: Request, error: HTTPException) -> Response:

@@ -26,8 +26,10 @@ class _Hop:
         query, noted = _phrases(self.query), _phrases(self.noted)
 
         def likeness(passage: Passage) -> tuple[int, int]:
-            own = _phrases(passage.contents)
-            return len(own & wanted), len(own & query) + len(own & noted) + mentions(self.query, passage.title)
+            in_passage = _phrases(passage.contents)
+            return len(in_passage & wanted), len(in_passage & query) + len(in_passage & noted) + mentions(
+                self.query, passage.title
+            )
 
         return max(passages, key=likeness)
 
@@ -35,7 +37,7 @@ class _Hop:
 def find_sources(question: str, answer: str, events: Sequence[Event]) -> tuple[Passage, ...]:
     """In the order of the searches. None at all unless a passage mentions the answer."""
     hops = list(_hops(question, events))
-    holding = [hop for hop in hops if any(mentions(own.contents, answer) for own in hop.passages)]
+    holding = [hop for hop in hops if any(mentions(passage.contents, answer) for passage in hop.passages)]
     if not holding or is_yes_or_no(answer):
         return ()
     answering = ([hop for hop in holding if not mentions(hop.known, answer)] or holding)[-1]
@@ -50,7 +52,7 @@ def find_sources(question: str, answer: str, events: Sequence[Event]) -> tuple[P
         wanted = ((held | asked) & names) - known
         found = []
         if hop is answering:
-            found.append(hop.best([own for own in hop.passages if mentions(own.contents, answer)], wanted))
+            found.append(hop.best([passage for passage in hop.passages if mentions(passage.contents, answer)], wanted))
         while giving := _with_any(hop.passages, wanted := wanted.difference(*(_words(p.contents) for p in found))):
             found.append(hop.best(giving, wanted))
         leads = {word for word in asked - known if len(word) >= _MIN_QUERY_WORD}
@@ -68,14 +70,16 @@ def _hops(question: str, events: Sequence[Event]) -> Iterator[_Hop]:
     for event in events:
         known += f"\n{event.text} {event.call}" if event.kind != "thought" else ""
         if event.passages:
-            noted = "".join(own.text for own in events if own.kind == "memory" and own.turn == event.turn)
+            noted = "".join(later.text for later in events if later.kind == "memory" and later.turn == event.turn)
             yield _Hop(f"{event.text} {event.call}", event.passages, known, noted)
 
 
 def _leading_to(found: Sequence[Passage], hop: _Hop) -> list[Passage]:
     """One search may bring two hops: an article on something known, which names a source's unknown subject."""
-    subjects = [own.title for own in found if not mentions(hop.known, own.title)]
-    links = [own for own in hop.passages if mentions(hop.known, own.title) and mentions(own.text, *subjects)]
+    subjects = [passage.title for passage in found if not mentions(hop.known, passage.title)]
+    links = [
+        passage for passage in hop.passages if mentions(hop.known, passage.title) and mentions(passage.text, *subjects)
+    ]
     return [hop.best(links, set())] if links and set(links).isdisjoint(found) else []
 
 
@@ -85,8 +89,10 @@ def _with_any(passages: Sequence[Passage], words: set[str]) -> list[Passage]:
 
 def _names(passages: Sequence[Passage]) -> set[str]:
     """Numbers, and words that the passages never put in lower case. A sentence's first word shows nothing."""
-    sentences = [_spelled(own) for passage in passages for own in re.split(r"[.!?]\s|\n", passage.text)]
-    spelled = {word for words in sentences for word in words[1:]}.union(*(_spelled(own.title) for own in passages))
+    sentences = [_spelled(sentence) for passage in passages for sentence in re.split(r"[.!?]\s|\n", passage.text)]
+    spelled = {word for words in sentences for word in words[1:]}.union(
+        *(_spelled(passage.title) for passage in passages)
+    )
     return {word.casefold() for word in spelled} - {word.casefold() for word in spelled if word.islower()}
 
 
@@ -103,4 +109,6 @@ def _words(text: str) -> list[str]:
 def _spelled(text: str) -> list[str]:
     """Each Chinese, Japanese or Korean character is a word."""
     signs = unicodedata.normalize("NFKC", text)
-    return re.findall(r"\w+", "".join(f" {own} " if unicodedata.east_asian_width(own) == "W" else own for own in signs))
+    return re.findall(
+        r"\w+", "".join(f" {sign} " if unicodedata.east_asian_width(sign) == "W" else sign for sign in signs)
+    )

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 def batch_from(items: Sequence[T], position: int, size: int, seed: int) -> list[T]:
     """Each epoch is a new shuffle, and a batch may span two."""
-    places = (divmod(own, len(items)) for own in range(position, position + size))
+    places = (divmod(place, len(items)) for place in range(position, position + size))
     return [items[_shuffled(len(items), seed, epoch)[index]] for epoch, index in places]
 
 

@@ -80,11 +80,11 @@ def _results(evaluations: Path, model: str, step: int) -> str:
     files = {stage: evaluations / stage / EVALUATION_SUMMARY for stage in ("before", "after", f"step_{step}")}
     found = {stage: read_record(file) for stage, file in files.items() if file.is_file()}
     names = (model, model.replace("global_step_", "step "))  # The second is validation's.
-    own = [one for one in found.values() if one["settings"]["model"] in names]
-    if not own:
+    evaluated = [one for one in found.values() if one["settings"]["model"] in names]
+    if not evaluated:
         return "The run did not evaluate this step."
     rows = ["| Held-out questions | n | EM before GRPO | EM | F1 |", "|---|---|---|---|---|"]
-    for name, result in own[0]["datasets"].items():
+    for name, result in evaluated[0]["datasets"].items():
         before = found.get("before", {}).get("datasets", {}).get(name, {})
         cells = [_score(before, "em"), _score(result, "em"), _score(result, "f1")]
         rows.append(f"| {_as_text(name)} | {result['scored']} | {' | '.join(cells)} |")
@@ -113,7 +113,7 @@ def _code_flags(config: dict[str, Any]) -> str:
 def _score(result: dict[str, Any], metric: str) -> str:
     if result.get(metric) is None:
         return "-"
-    return "{:.1f} [{:.1f}, {:.1f}]".format(*(100 * own for own in (result[metric], *result["intervals"][metric])))
+    return "{:.1f} [{:.1f}, {:.1f}]".format(*(100 * value for value in (result[metric], *result["intervals"][metric])))
 
 
 def _as_text(name: str) -> str:

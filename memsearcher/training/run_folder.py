@@ -73,7 +73,7 @@ def claim_folder(config: Config, replay_of: Path | None = None) -> Iterator[None
 def check_folder(config: Config, replay_of: Path | None = None) -> bool:
     """Refuse what `claim_folder` would, and write nothing. Gives whether an index in the folder would be kept."""
     run = config.save_path
-    nearest = next(own for own in (run, *run.parents) if os.path.lexists(own))
+    nearest = next(folder for folder in (run, *run.parents) if os.path.lexists(folder))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         raise UserError(f"{nearest} is not a folder that you can write to. Set another save_path (SAVE_PATH).")
     with suppress(FileNotFoundError), (run / ".lock").open("rb") as lock:

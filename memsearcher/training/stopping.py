@@ -80,5 +80,5 @@ def _handling(handler: Callable[..., Any]) -> Iterator[None]:
     try:
         yield
     finally:
-        for number, own in before.items():
-            signal.signal(number, own)
+        for number, previous in before.items():
+            signal.signal(number, previous)

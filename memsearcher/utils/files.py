@@ -126,7 +126,7 @@ def visible_files(folder: Path) -> list[Path]:
 def stamp(path: Path) -> list[Any]:
     """Changes when a file does, or any file in a folder, without reading it."""
     stats = [file.stat() for file in (visible_files(path) if path.is_dir() else [path]) if file.is_file()]
-    return [str(path.resolve()), sum(own.st_size for own in stats), sum(own.st_mtime_ns for own in stats)]
+    return [str(path.resolve()), sum(stat.st_size for stat in stats), sum(stat.st_mtime_ns for stat in stats)]
 
 
 def require_space(folder: Path, needed: int) -> None:

@@ -16,7 +16,7 @@ _MAX_ROOT_CHARS = 20  # Ray puts its sockets inside, and a socket's whole path m
 def scratch_folder() -> Iterator[Path]:
     """The system holds the folder's lock for as long as this process lives, so a free lock marks a dead run's."""
     wanted = filter(None, (os.environ.get("RAY_TMPDIR"), tempfile.gettempdir()))
-    root = next((own for own in wanted if len(os.fsencode(own)) <= _MAX_ROOT_CHARS), "/tmp")
+    root = next((folder for folder in wanted if len(os.fsencode(folder)) <= _MAX_ROOT_CHARS), "/tmp")
     Path(root).mkdir(parents=True, exist_ok=True)
     for marker in Path(root).glob(f"{_PREFIX}*/{_IN_USE}"):
         with suppress(OSError), marker.open("r+") as file:

@@ -82,7 +82,7 @@ def _wrapped_array(text: str, start: int, columns: Collection[str]) -> int | Non
             fields = json.loads(text[start : found.end()] + "]}")  # Fails unless the name is the object's own.
             with contextlib.suppress(ValueError, RecursionError):  # A wrapper may be longer than `text`.
                 fields = json.JSONDecoder().raw_decode(text, start)[0]
-            is_row = any(column_name(key) in columns and not isinstance(own, list) for key, own in fields.items())
+            is_row = any(column_name(key) in columns and not isinstance(value, list) for key, value in fields.items())
             return None if is_row else found.end()
     return None
 

@@ -57,12 +57,14 @@ def _rows(name: str, values: Any, formulas: Any, archive: zipfile.ZipFile) -> It
         place = f"{name}, row {number}"
         if number > 2**20:
             raise UserError(f"{name} has more rows than Excel allows. Save it as CSV.")
-        shown = [_shown(cell, own, place) for cell, own in zip(cells, written, strict=True)]
-        merged = {column: own for column, own in merged.items() if own[0] >= number}
+        shown = [_shown(cell, formula, place) for cell, formula in zip(cells, written, strict=True)]
+        merged = {column: merge for column, merge in merged.items() if merge[0] >= number}
         for column, (_, cell) in merged.items() if any(shown) else ():
             shown += [Cell()] * (column + 1 - len(shown))
             shown[column] = cell
-        merged |= {column: (ends[number, column], own) for column, own in enumerate(shown) if (number, column) in ends}
+        merged |= {
+            column: (ends[number, column], text) for column, text in enumerate(shown) if (number, column) in ends
+        }
         yield place, shown
 
 

@@ -26,7 +26,9 @@ def describe_run(run: Path, warn: Complain) -> dict[str, Any]:
     files = list(rollout_files(run).items())
     chosen = dict(files[round(place * (len(files) - 1) / (_GROUPS - 1))] for place in range(_GROUPS) if files)
     protocol = _protocol(run, warn) if files else {}
-    groups = [own | {"step": step} for step, file in chosen.items() if (own := _telling_group(file, protocol, warn))]
+    groups = [
+        group | {"step": step} for step, file in chosen.items() if (group := _telling_group(file, protocol, warn))
+    ]
     return {"metrics": _columns(run / METRICS, warn), "validation": _columns(run / VALIDATION, warn), "groups": groups}
 
 
@@ -48,13 +50,13 @@ def describe_evaluation(out: Path, max_trajectories: int, warn: Complain) -> dic
             whose = {"id": row["id"], "row": row["row"], "dataset": name}
             trajectories.append(whose | describe_trajectory(row, protocol, published))
             for number, turn in enumerate(row["turns"]):
-                lengths[number] += [own["prompt_tokens"] + own["tokens"] for own in turn["replies"][-1:]]
+                lengths[number] += [reply["prompt_tokens"] + reply["tokens"] for reply in turn["replies"][-1:]]
     return {
         "about": f"{settings['model']}, as the {settings['agent']} agent with the protocol '{protocol['name']}'",
         "judge": summary.get("judge", {}).get("model"),
         "results": [*results.items(), *[("mean", summary["mean"])] * (len(results) > 1)],
         "answered": summary["mean"]["n"] - summary["mean"]["failed"],
-        "context_by_turn": [fmean(own) if any(own) else None for own in lengths.values()],
+        "context_by_turn": [fmean(counts) if any(counts) else None for counts in lengths.values()],
         "trajectories": trajectories,
     }
 
@@ -78,7 +80,8 @@ def _columns(path: Path, warn: Complain) -> dict[str, list[float | None]]:
     names = dict.fromkeys(name for line in lines for name in line)
     columns = {name: [line.get(name) for line in lines] for name in names}
     return {
-        name: [own if own is None or math.isfinite(own) else None for own in column] for name, column in columns.items()
+        name: [value if value is None or math.isfinite(value) else None for value in column]
+        for name, column in columns.items()
     }
 
 

@@ -32,7 +32,7 @@ def describe_trajectory(row: Row, protocol: Mapping[str, Any], published: bool =
 def _events(number: int, turn: Turn, before: str, after: str, sought: Mapping[str, Sequence[str]]) -> list[Any]:
     parts = [*_in_order(turn), *[after] * (turn.memory is not None or after != before)]
     shown = [event_fields(event, before) for part in parts if (event := as_event(number, part))]
-    for passage in (own for event in shown for own in event["passages"]):
+    for passage in (passage for event in shown for passage in event["passages"]):
         contents = f"{passage['title']}\n{passage['text']}"
         passage["holds"] = [label for label, names in sought.items() if mentions(contents, *names)]
     return shown

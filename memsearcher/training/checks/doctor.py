@@ -104,7 +104,7 @@ class _Doctor:
         steps = config.num_steps(self._num_questions)
         kept = min(config.keep_last or math.inf, math.ceil(steps / config.save_every) + 1) + bool(config.validate_every)
         needed = max(kept + 1 - len(saved_steps(config.save_path)), 1) * needs.checkpoint + needs.sampler
-        nearest = next(own for own in (config.save_path, *config.save_path.parents) if own.exists())
+        nearest = next(folder for folder in (config.save_path, *config.save_path.parents) if folder.exists())
         free = shutil.disk_usage(nearest).free
         self.figures |= {"checkpoint_gb": needs.checkpoint / _GB, "disk_gb": needed / _GB}
         told = (

@@ -217,8 +217,8 @@ def _read_data(config: Config) -> tuple[list[Question], list[Dataset]]:
     _must_exist(config.data.test, "data.test (TEST_FILES) to held-out question files, or to []")
     questions = []
     for file in question_files(config.data.train):
-        questions += (own := read_questions(file))
-        unanswered = [question for question in own if not question.golden_answers]
+        questions += (in_file := read_questions(file))
+        unanswered = [question for question in in_file if not question.golden_answers]
         if unanswered and not config.functions.reward.is_own:
             raise UserError(
                 f"{file} has {len(unanswered)} questions without answers, the first {unanswered[0].text!r:.80}. "

@@ -26,10 +26,10 @@ class Engines:
 
         calls = []
         for index, worker in enumerate(self._workers):
-            own = dict(init_info)
-            if "rank_offset" in own:
-                own["rank_offset"] += index * self._tensor_parallel
-            calls.append(worker.call_engine.remote("init_weight_transfer_engine", WeightTransferInitRequest(own)))
+            info = dict(init_info)
+            if "rank_offset" in info:
+                info["rank_offset"] += index * self._tensor_parallel
+            calls.append(worker.call_engine.remote("init_weight_transfer_engine", WeightTransferInitRequest(info)))
         gather(calls)
 
     def start_weight_update(self) -> None:
@@ -79,7 +79,7 @@ def connect_rank(
     from vllm.distributed.weight_transfer import WeightTransferTrainerFactory
 
     dtype = getattr(torch, precision)
-    buffer_bytes = transfer_buffer_bytes(own for _, own in rank.learner.weights(dtype, empty=True))
+    buffer_bytes = transfer_buffer_bytes(weight for _, weight in rank.learner.weights(dtype, empty=True))
     rank.sender = WeightTransferTrainerFactory.trainer_init(
         trainer_info(backend, dist.get_rank(), len(workers) * tensor_parallel, first, buffer_bytes),
         client=Engines(workers, tensor_parallel),

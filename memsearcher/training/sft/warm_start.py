@@ -70,7 +70,7 @@ def _fine_tune(config: Config, setup: Setup, demonstrations: list[Trajectory]) -
             learners.load(step_folder(run, done), done)
         if config.learner.activation_checkpointing == "auto":
             learners.profile_memory(
-                max(len(own.token_ids) for trajectory in demonstrations for own in trajectory.contexts)
+                max(len(context.token_ids) for trajectory in demonstrations for context in trajectory.contexts)
             )
         progress = Progress("Warm start", settings.steps, done)
         for step in steps:

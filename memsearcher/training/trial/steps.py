@@ -141,8 +141,10 @@ class _WatchedWorkers(WorkerGroup):
 
     def gap(self, samples: Sequence[Sample]) -> float:
         now = self.learners.logprobs(samples)
-        pairs = (zip(sample.context.logprobs, own, strict=True) for sample, own in zip(samples, now, strict=True))
-        return fmean(abs(sampled - scored) for own in pairs for sampled, scored in own)
+        pairs = (
+            zip(sample.context.logprobs, logprobs, strict=True) for sample, logprobs in zip(samples, now, strict=True)
+        )
+        return fmean(abs(sampled - scored) for by_token in pairs for sampled, scored in by_token)
 
     def _move_weights(self, step: int, groups: Sequence[Sequence[Sample]]) -> None:
         """At a rate that doubles, so that they move little more than they must, whatever the model.

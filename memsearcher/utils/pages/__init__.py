@@ -28,7 +28,7 @@ def page(title: str, name: str, data: Any, library: str = "") -> str:
     """No other script than the page's own can run, and nothing loads from elsewhere."""
     style, *scripts = (files(__name__).joinpath(file).read_text("utf-8") for file in ("style.css", *_SCRIPTS[name]))
     script = "".join(scripts)
-    hashes = " ".join(f"'sha256-{_sha256(own)}'" for own in (library, script))
+    hashes = " ".join(f"'sha256-{_sha256(code)}'" for code in (library, script))
     return _PAGE.format(
         policy=f"default-src 'none'; script-src {hashes}; style-src 'unsafe-inline'; img-src data:; connect-src 'self'",
         title=html.escape(title),
