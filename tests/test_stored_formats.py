@@ -29,7 +29,13 @@ def test_a_checkpoint_merges_to_the_same_weights(stored, cli):
     torch.testing.assert_close(load_file(export), before, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize(
+    "stored",
+    [pytest.param(folder, marks=[pytest.mark.slow] * (folder.name != "second"), id=folder.name) for folder in EXAMPLES],
+    indirect=True,
+)
 def test_a_run_resumes(stored):
+    """`second` is the last release's."""
     first = read_jsonl(stored / "run/metrics.jsonl")
     resumed = run(*MEMSEARCHER, "train", *expected(stored, "settings"), "steps=2", f"save_path={stored / 'run'}").ok()
     *kept, added = read_jsonl(stored / "run/metrics.jsonl")
