@@ -15,6 +15,7 @@ from memsearcher.agent.interfaces import Completion, Request, Sampling
 from memsearcher.inference.settings import EngineSettings
 from memsearcher.inference.weights import for_text
 from memsearcher.utils.errors import EngineError
+from memsearcher.utils.hub import NO_HUB_KERNELS
 
 _BATCH_TOKENS = 32_768  # Bounds the KV cache: rows times the longest that any can grow.
 _QUIET_SECONDS = 0.004  # A batch starts once no request has come for this long.
@@ -24,7 +25,9 @@ _Waiting = tuple[Request, asyncio.Future[Completion]]
 
 class TransformersSampler:
     def __init__(self, settings: EngineSettings) -> None:
-        model: Any = AutoModelForCausalLM.from_pretrained(settings.model, dtype=getattr(torch, settings.precision))
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            settings.model, dtype=getattr(torch, settings.precision), **NO_HUB_KERNELS
+        )
         self._model = model.to(settings.device).requires_grad_(False)
         self._thread = ThreadPoolExecutor(1)
         self._waiting: list[_Waiting] = []
@@ -41,7 +44,7 @@ class TransformersSampler:
     async def load_weights(self, folder: Path) -> None:
         """Through transformers, which renames and fuses some models' weights as it loads them."""
         fresh, report = type(self._model).from_pretrained(
-            folder, config=self._model.config, dtype=self._model.dtype, output_loading_info=True
+            folder, config=self._model.config, dtype=self._model.dtype, output_loading_info=True, **NO_HUB_KERNELS
         )
         if missing := sorted(for_text(fresh, report["missing_keys"])):
             raise EngineError(f"{folder} lacks the weight {missing[0]}. It must hold the whole model.")

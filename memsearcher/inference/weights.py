@@ -15,7 +15,7 @@ from transformers.utils import logging as library_log
 
 from memsearcher.inference.settings import Engine
 from memsearcher.utils.errors import UserError
-from memsearcher.utils.hub import FETCH_AGAIN, first_line, model_folder, refuse_missing, stored_shapes
+from memsearcher.utils.hub import FETCH_AGAIN, NO_HUB_KERNELS, first_line, model_folder, refuse_missing, stored_shapes
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ def _check_quantised(folder: Path, config: Any, stored: dict[str, Any]) -> None:
 
 def _load_on_meta(folder: Path, config: Any, stored: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """transformers renames, fuses and ties the weights as it would for a run, with no values and no memory."""
-    options = {"device_map": "meta", "ignore_mismatched_sizes": True, "output_loading_info": True}
+    options = {"device_map": "meta", "ignore_mismatched_sizes": True, "output_loading_info": True, **NO_HUB_KERNELS}
     with _quietly():
         with torch.device("meta"):
             empty = AutoModelForCausalLM.from_config(config, trust_remote_code=False)

@@ -20,11 +20,13 @@ from transformers import (
 )
 from transformers.core_model_loading import revert_weight_conversion
 
+from memsearcher.utils.hub import NO_HUB_KERNELS
+
 
 def load_model(folder: Path, attention: str | None = None) -> Any:
     """In eval mode, where it stays: dropout would make it another policy than the one that sampled."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    model = _auto_class(config).from_pretrained(folder, dtype="auto", attn_implementation=attention)
+    model = _auto_class(config).from_pretrained(folder, dtype="auto", attn_implementation=attention, **NO_HUB_KERNELS)
     return _with_only_text_trained(model)
 
 

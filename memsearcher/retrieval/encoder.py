@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from memsearcher.retrieval.encoder_settings import POOLINGS, EncoderSettings
 from memsearcher.utils.errors import UserError
-from memsearcher.utils.hub import model_folder
+from memsearcher.utils.hub import NO_HUB_KERNELS, model_folder
 
 # Padding is wasted work, but each further pass costs about as much as this many tokens.
 _PASS_TOKENS = {"cpu": 64, "cuda": 4096}
@@ -34,7 +34,9 @@ class Encoder:
         self.settings = settings
         self._tokenizer: Any = AutoTokenizer.from_pretrained(folder)
         try:
-            model, loaded = AutoModel.from_pretrained(folder, dtype=getattr(torch, precision), output_loading_info=True)
+            model, loaded = AutoModel.from_pretrained(
+                folder, dtype=getattr(torch, precision), output_loading_info=True, **NO_HUB_KERNELS
+            )
         except SafetensorError as error:
             raise UserError(f"The weights in {folder} are damaged ({error}). Copy or download them again.") from error
         if missing := sorted(name for name in loaded["missing_keys"] if not name.startswith("pooler.")):

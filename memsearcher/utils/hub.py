@@ -12,6 +12,9 @@ from memsearcher.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 
+# For each `from_pretrained`. Otherwise transformers 5.27 may swap layers for kernels that it downloads.
+NO_HUB_KERNELS: dict[str, Any] = {"use_kernels": False}
+
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
 _SETTINGS_FILES = ["config.json", "generation_config.json", "tokenizer*", "chat_template.*"]
 
