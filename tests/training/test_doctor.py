@@ -11,6 +11,7 @@ from support.models import amend_config, make_tokenizer
 from support.world import QUESTIONS
 from transformers import AutoConfig, Qwen2Config
 
+from memsearcher.agent.protocol_files import load_protocol
 from memsearcher.inference.weights import causal_config
 from memsearcher.utils.files import stamp
 
@@ -193,3 +194,12 @@ def test_both_refuse_gpus_that_other_jobs_hold(both, monkeypatch):
 
 def test_the_demo_is_examined_with_the_files_that_it_is_given(both):
     assert "absent.jsonl does not exist" in both("data.train=absent.jsonl", usual=["recipe=demo", "save_path=run"])
+
+
+@pytest.mark.parametrize(("trained_on", "is_named"), [("brief", False), ("default", True), ("original", True)])
+def test_a_merged_checkpoint_s_other_prompts_are_named_and_nothing_is_fetched(both, cli, trained_on, is_named):
+    load_protocol(trained_on).save(Path("model"))
+    assert both() is None
+    told = cli("doctor", "model=./model", "protocol=brief", "device=cpu", "save_path=run").err
+    assert (f"was trained on the protocol '{trained_on}'" in told) is is_named
+    assert (f"set protocol={Path('model/protocol.json').resolve()}" in told) is is_named

@@ -168,7 +168,9 @@ class Checks:
     def protocol(self) -> str:
         chat, saved = self.chat, self._model_files / PROTOCOL_FILE
         if saved.is_file():
-            before = with_imported_texts(load_protocol(str(saved)))
+            before = load_protocol(str(saved))
+            if chat.protocol.is_original:  # Any other run must not need the authors' prompts, only to be told this.
+                before = with_imported_texts(before)
             if others := [name for name in _PROMPT_FIELDS if getattr(before, name) != getattr(chat.protocol, name)]:
                 log.warning(
                     "The model was trained on the protocol '%s', and this run's has another %s. "
