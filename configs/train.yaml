@@ -18,6 +18,7 @@ allow_changes: false  # Resume even with settings or questions that change the e
 device: auto          # cuda, cpu, or auto for cuda where there is a GPU.
 precision: auto       # Of the arithmetic; auto is bfloat16 on cuda and float32 on cpu. Weights are float32.
 demo: false           # Generate the demo world and an untrained tiny model in save_path/world.
+demo_world: 1         # Which one. recipe=demo takes 2; runs that began in 1 go on in it.
 
 logger: [console, tensorboard]   # And wandb. metrics.jsonl is always written.
 project_name: memsearcher        # Events go to save_path/tensorboard/project_name/experiment_name.
@@ -52,6 +53,8 @@ sampler:
 rollout:
   questions: 256      # In each step.
   group_size: 5       # Trajectories for each question.
+  branches: 0         # Further memories that each trajectory writes from each search's passages. See docs/method.md.
+  finish_branches: true   # With false, a branch ends once it has written its memory. Only information gain can score that.
   sampling: {temperature: 1.0, top_p: 1.0, top_k: 0}   # top_k 0 is off.
   save_every: 1       # Steps between files in save_path/rollout; 0 saves none.
   refill_rounds: 0    # Dynamic sampling: replace tied groups with other questions' groups, up to this many times.

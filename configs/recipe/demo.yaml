@@ -1,10 +1,12 @@
 # @package _global_
-# A tiny model learns which passage to note, in minutes on a CPU, with nothing to download.
+# A tiny model learns what to keep in its memory, in minutes on a CPU, with nothing to download.
 defaults:
   - override /protocol: demo
   - _self_
 
 demo: true
+demo_world: 2
+protocol: {max_turns: 3}
 model: ${save_path}/world/model
 save_path: checkpoints/demo-seed${seed}
 device: cpu
@@ -18,5 +20,6 @@ retriever:
 cluster: {threads: 1}   # More gain little on a model this small, and on a busy machine they wait for each other.
 sampler: {engine: transformers}
 rollout: {questions: 16, group_size: 8, save_every: 10}
-learner: {learning_rate: 3.0e-4, micro_batch_tokens: 4096, activation_checkpointing: false}
+loss: {entropy_coef: 0}
+learner: {learning_rate: 4.0e-4, micro_batch_tokens: 4096, activation_checkpointing: false}
 sft: {steps: 1000, teacher: demo, demonstrations: 4000, batch_size: 8, learning_rate: 3.0e-3}

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from memsearcher.agent.branching import Calls
 from memsearcher.agent.chat import Chat
 from memsearcher.agent.events import Event, as_event
 from memsearcher.agent.interfaces import Completion, ContextOverflow, Request, Sampler, Sampling, Searcher
@@ -39,6 +40,7 @@ class Episode:
         seed: str,
         search_on_last_turn: bool,
         observer: Observer | None,
+        calls: Calls,
     ) -> None:
         self.protocol, self.question, self.search_on_last_turn = chat.protocol, question, search_on_last_turn
         self._chat, self._sampler, self._searcher, self._tools = chat, sampler, searcher, tools
@@ -48,6 +50,7 @@ class Episode:
             random.Random(seed),
             observer,
         )
+        self._calls = calls
         self._turns: list[Turn] = []
         self._unshown: list[Search] = []
         self._text = ""  # The current context, for servers that take text.
@@ -57,6 +60,7 @@ class Episode:
 
     def begin_turn(self, with_history: bool = False) -> None:
         """With history, the new turn takes over the last one's context, which is then trained on once, whole."""
+        self._calls.turn_begins()
         if len(self._turns) == self.protocol.max_turns:
             raise OutOfTurns
         turn = Turn()
@@ -83,6 +87,7 @@ class Episode:
         self._refuse_overlap()
         if not self._text:
             raise ValueError("show_results() needs a context. Call ask() first")
+        self._calls.passages_arrived(sum(len(turn.replies) for turn in self._turns))
         text = self._chat.results(self._unshown, prefilled)
         self._text += text
         token_ids = self._chat.encode(text)
@@ -107,7 +112,8 @@ class Episode:
             self._record(Search(None, [], "query must be some text", call))
             return []
         query = encodable(query[: self.protocol.max_query_chars])
-        passages = self._fitted(await self._watched(self._searcher.search(query, top_n or self.protocol.default_top_n)))
+        asked = query, top_n or self.protocol.default_top_n
+        passages = self._fitted(await self._watched(asked, lambda: self._searcher.search(*asked)))
         self._record(Search(query, passages, call=call))
         return passages
 
@@ -153,7 +159,9 @@ class Episode:
         elif not isinstance(name, str) or name not in self._tools:
             names = ", ".join([SEARCH_TOOL, *self._tools])
             raise BadCall(f"the tools are {names}" if self._tools else f"the only tool is {names}")
-        elif isinstance(found := await self._watched(self._tools[name].call(arguments, self._question_id)), str):
+        elif isinstance(
+            found := await self._watched(call, lambda: self._tools[name].call(arguments, self._question_id)), str
+        ):
             output = self._fit("passage", found, self.protocol.max_passage_tokens)
             self._record(Search(None, [], call=call, tool=name, output=output))
         else:
@@ -163,9 +171,9 @@ class Episode:
         if self._is_sampling:
             raise ValueError("an episode samples one reply at a time. Await each before the next")
 
-    async def _watched(self, work: Awaitable[T]) -> T:
+    async def _watched(self, key: object, work: Callable[[], Awaitable[T]]) -> T:
         try:
-            return await work
+            return await self._calls.call(key, work)
         except UserError as fault:
             self.fault = fault
             raise
@@ -182,7 +190,7 @@ class Episode:
         request = Request(prompt, max_tokens, chat.stop_ids, self._sampling, seed, text, chat.stop_text)
         self._is_sampling = True
         try:
-            sampled = await self._watched(self._sampler.sample(request))
+            sampled = await self._watched(prompt, lambda: self._sampler.sample(request))
         finally:
             self._is_sampling = False
         if isinstance(sampled, Completion):

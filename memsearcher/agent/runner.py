@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from memsearcher.agent.branching import BranchEnded, Calls
 from memsearcher.agent.chat import Chat
 from memsearcher.agent.episode import Episode, Observer, OutOfTurns
 from memsearcher.agent.interfaces import GREEDY, ContextOverflow, Sampler, Sampling, Searcher
@@ -70,21 +71,24 @@ class Agent:
         seed: str = "",
         observer: Observer | None = None,
         question_id: str | None = None,
+        calls: Calls | None = None,
     ) -> Trajectory:
         """One trajectory. Any number may run at once; none waits for another's turn."""
         strategy = self.code.strategy or Function("agent", self.chat.protocol.agent, STRATEGIES)
         episode = Episode(
             *(self.chat, self.sampler, self.searcher, self.code.tools, question, question_id),
-            *(sampling, seed, self.search_on_last_turn, observer),
+            *(sampling, seed, self.search_on_last_turn, observer, calls or Calls()),
         )
         try:
-            with strategy.blamed(question_id, (UserError, ContextOverflow, OutOfTurns)):
+            with strategy.blamed(question_id, (UserError, ContextOverflow, OutOfTurns, BranchEnded)):
                 running = strategy(episode)
                 trajectory = await running if inspect.isawaitable(running) else None
         except ContextOverflow:
             trajectory = episode.stop(StopReason.OVERFLOW)
         except OutOfTurns:
             trajectory = episode.stop(StopReason.OUT_OF_TURNS)
+        except BranchEnded:
+            trajectory = episode.stop(StopReason.BRANCH_ENDED)
         if episode.fault:  # A strategy that caught it must not turn it into a score.
             raise episode.fault
         if not isinstance(trajectory, Trajectory):

@@ -1,12 +1,14 @@
 """Replies that a program writes in the model's place, as the warm start's teachers do."""
 
-from collections.abc import Generator
+import random
+from collections.abc import Callable, Generator
 
 from memsearcher.agent.parsing import format_call
-from memsearcher.agent.trajectory import Passage
+from memsearcher.agent.trajectory import Passage, Question
 
 # It yields replies, and is sent the passages that each call found. One that gives no answer is dropped.
 Script = Generator[str, list[Passage], None]
+Teacher = Callable[[Question, random.Random], Script]
 
 
 def search(query: str) -> str:
@@ -17,5 +19,5 @@ def remember(memory: str) -> str:
     return f"<memory>{memory}</memory>"
 
 
-def answer(text: str) -> str:
-    return f"<think>My memory has what I need.</think>\\boxed{{{text}}}"
+def answer(text: str, thinking: bool = True) -> str:
+    return "<think>My memory has what I need.</think>" * thinking + f"\\boxed{{{text}}}"

@@ -71,6 +71,13 @@ class Context:
         self.loss_mask += [True] * len(token_ids)
         self.logprobs += logprobs
 
+    def without_replies(self, count: int) -> "Context":
+        """The same tokens, with the first `count` replies as if they had been given."""
+        given = sum(self.reply_lengths()[:count])
+        seen = itertools.accumulate(self.loss_mask)
+        mask = [sampled and number > given for sampled, number in zip(self.loss_mask, seen, strict=True)]
+        return Context(self.token_ids, mask, self.logprobs[given:])
+
     def reply_lengths(self) -> list[int]:
         return [len(list(run)) for sampled, run in itertools.groupby(self.loss_mask) if sampled]
 
@@ -110,6 +117,15 @@ class StopReason(StrEnum):
     NO_MEMORY = "no_memory"
     OVERFLOW = "overflow"
     OUT_OF_TURNS = "out_of_turns"
+    BRANCH_ENDED = "branch_ended"  # Only in training, with `rollout.finish_branches=false`.
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Where a branch leaves its trunk."""
+
+    trunk: int  # Its place in the group.
+    shared_replies: int  # The next reply is the first of the branch's own.
 
 
 @dataclass(frozen=True)
@@ -119,6 +135,11 @@ class Trajectory:
     turns: list[Turn]
     stop_reason: StopReason
     answer: str | None = None
+    fork: Fork | None = field(default=None, kw_only=True)  # Of a branch, whose turns include those that it shares.
+
+    @property
+    def is_finished(self) -> bool:
+        return self.stop_reason is not StopReason.BRANCH_ENDED
 
     @property
     def contexts(self) -> list[Context]:

@@ -1,6 +1,7 @@
 """A question's trajectories, and the samples that the learner gets from them."""
 
 from dataclasses import dataclass, field
+from statistics import fmean
 
 from memsearcher.agent.trajectory import Context, Question, Trajectory
 from memsearcher.algorithm.rewards import Reward
@@ -14,6 +15,7 @@ class Group:
     trajectories: list[Trajectory]
     scores: list[Reward]
     advantages: list[TurnAdvantages] = field(default_factory=list)
+    answer_logprobs: list[list[list[float]]] = field(default_factory=list)  # Only if the advantage function takes them.
 
     @property
     def rewards(self) -> list[float]:
@@ -36,14 +38,39 @@ class Sample:
 
 
 def every_context(group: Group, last_only: bool = False) -> list[Sample]:
-    """Each context is trained on alone, with its trajectory's advantage. That is how a memory gets its credit."""
+    """Each context is trained on alone, with its trajectory's advantage. That is how a memory gets its credit.
+
+    A reply that branches share is trained on once, in their trunk.
+    """
     samples = []
-    for trajectory, advantages in zip(group.trajectories, group.advantages, strict=True):
-        by_reply: list[float] = []
-        for turn, (action, memory) in zip(trajectory.turns, advantages, strict=True):
-            by_reply += [memory if number else action for number, reply in enumerate(turn.replies) if reply.tokens]
-            if turn.context.token_ids:  # Otherwise a later turn has taken its context over, as in ReAct.
+    for trajectory, advantages in zip(group.trajectories, _by_reply(group), strict=True):
+        shared, start, end = trajectory.fork.shared_replies if trajectory.fork else 0, 0, 0
+        sampled = [bool(reply.tokens) for turn in trajectory.turns for reply in turn.replies]
+        for turn in trajectory.turns:
+            end += len(turn.replies)
+            if not turn.context.token_ids:  # A later turn has taken its context over, as in ReAct.
+                continue
+            if end > shared or not shared:
+                context = turn.context.without_replies(sum(sampled[start:shared])) if shared > start else turn.context
+                own = tuple(advantages[reply] for reply in range(max(start, shared), end) if sampled[reply])
                 credited = not last_only or turn.context is trajectory.contexts[-1]
-                samples.append(Sample(turn.context, tuple(by_reply) if credited else 0.0, group.question.id))
-                by_reply = []
+                samples.append(Sample(context, own if credited else 0.0, group.question.id))
+            start = end
     return samples
+
+
+def _by_reply(group: Group) -> list[list[float]]:
+    """Each trajectory's advantages. A trunk's reply gets the mean over the finished trajectories that share it."""
+    shares = [
+        [
+            [pair[bool(number)]]
+            for turn, pair in zip(one.turns, pairs, strict=True)
+            for number in range(len(turn.replies))
+        ]
+        for one, pairs in zip(group.trajectories, group.advantages, strict=True)
+    ]
+    for trajectory, own in zip(group.trajectories, shares, strict=True):
+        if trajectory.fork and trajectory.is_finished:
+            for reply in range(trajectory.fork.shared_replies):
+                shares[trajectory.fork.trunk][reply] += own[reply]
+    return [list(map(fmean, replies)) for replies in shares]

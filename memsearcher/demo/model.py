@@ -10,9 +10,8 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
-from memsearcher.agent import scripted
 from memsearcher.agent.protocol import Protocol
-from memsearcher.demo import teacher, world
+from memsearcher.demo import first_world, teacher, world
 from memsearcher.utils.files import replacing, visible_files
 
 _START, _END, _UNKNOWN = "<|im_start|>", "<|im_end|>", "<|unknown|>"
@@ -22,11 +21,12 @@ _CHAT_TEMPLATE = (
 )
 
 
-def write_demo(folder: Path, protocol: Protocol, seed: int) -> None:
+def write_demo(folder: Path, protocol: Protocol, seed: int, version: int) -> None:
     """Files that are already right are left alone, so a resumed run needs no space for them."""
     with tempfile.TemporaryDirectory() as scratch:
-        world.write_world(Path(scratch), seed)
-        _write_model(Path(scratch, "model"), protocol, seed)
+        (first_world if version == 1 else world).write_world(Path(scratch), seed)
+        texts = first_world if version == 1 else teacher
+        _write_model(Path(scratch, "model"), _tokenizer(protocol, texts.TEMPLATES, texts.NAMES), seed)
         for file in visible_files(Path(scratch)):
             target, content = folder / file.relative_to(scratch), file.read_bytes()
             if not target.is_file() or target.read_bytes() != content:
@@ -34,8 +34,7 @@ def write_demo(folder: Path, protocol: Protocol, seed: int) -> None:
                     partial.write_bytes(content)
 
 
-def _write_model(folder: Path, protocol: Protocol, seed: int) -> None:
-    tokenizer = _tokenizer(protocol)
+def _write_model(folder: Path, tokenizer: Any, seed: int) -> None:
     tokenizer.save_pretrained(folder)
     shape: dict[str, Any] = {
         "vocab_size": len(tokenizer),
@@ -56,21 +55,11 @@ def _write_model(folder: Path, protocol: Protocol, seed: int) -> None:
         Qwen3ForCausalLM(Qwen3Config(**shape)).save_pretrained(folder)
 
 
-def _tokenizer(protocol: Protocol) -> Any:
+def _tokenizer(protocol: Protocol, templates: list[str], names: list[str]) -> Any:
     """One token for each name and for each fixed phrase between names, which keeps contexts short. ASCII fills gaps."""
-    templates = [
-        *(world.FACT, world.ONE_HOP, world.TWO_HOPS, teacher.SEPARATOR),
-        *(scripted.search(teacher.QUERY), scripted.remember("{memory}"), scripted.answer("{town}")),
-        *(
-            protocol.system,
-            protocol.user,
-            protocol.tool_response + protocol.memory_instruction,
-            "user\n",
-            "assistant\n",
-        ),
-    ]
-    phrases = [part for text in templates for part in re.split(r"\{\w+\}|(</?think>)", text) if part]
-    names = [*world.TOWNS, *world.RELATIONS, *world.YEARS]
+    results = protocol.tool_response + protocol.memory_instruction
+    prompts = [protocol.system, protocol.user, results, "user\n", "assistant\n"]
+    phrases = [part for text in [*templates, *prompts] for part in re.split(r"\{\w+\}|(</?think>)", text) if part]
     words = list(dict.fromkeys([_UNKNOWN, _START, _END, *phrases, *names, *string.printable]))
 
     tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token=_UNKNOWN))

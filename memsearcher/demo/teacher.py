@@ -2,27 +2,42 @@
 
 import random
 
-from memsearcher.agent.scripted import Script, answer, remember, search
+from memsearcher.agent.parsing import format_call
+from memsearcher.agent.protocol import fill
+from memsearcher.agent.scripted import Script, answer, remember
 from memsearcher.agent.trajectory import Question
-from memsearcher.demo import world
+from memsearcher.demo import first_world, world
 
-QUERY = "{relation} of {town} in {year}"
-SEPARATOR = ", "
+SEARCH = "<think>{number}I need the {relation}of this town.</think>" + format_call("{town} in {year}")
+NUMBERS = [f"{number}. " for number in range(1, 9)]
+WANTED = {relation: f"{relation.strip()}? " for relation in world.RELATIONS}
+
+TEMPLATES = [world.FACT, world.ONE_FACT, world.SEPARATOR, SEARCH, remember("{memory}"), answer("{values}")]
+NAMES = [*world.TOWNS, *world.YEARS, *world.RELATIONS, *world.VALUES, *NUMBERS, *WANTED.values()]
+
+_KEEP_SHARE = 0.5
 
 
-def demo_teacher(question: Question, rng: random.Random) -> Script:
-    """Knows the format and what to search for, but not which passage matters, so it notes a random one's town.
+def demo_teacher(question: Question, rng: random.Random, with_history: bool = False) -> Script:
+    """Knows the format, what to search for and how to read a passage, but not what is worth keeping.
 
-    It never sees the golden answer. Choosing what to remember is left for GRPO to teach.
+    It notes what it sought and a random one of the facts that it found, as in "1. export? colour blue", and it keeps or
+    drops its older notes at random. It never sees the golden answer. With history, a note begins the next thought.
     """
-    if not (parsed := world.read_question(question.text)):
+    if not (asked := world.find_all(world.ONE_FACT, question.text)):
+        yield from first_world.teacher(question, rng)
         return
-    year, town, relations = parsed
-    trail = []
-    for relation in relations:
-        passages = yield search(QUERY.format(relation=relation, town=town, year=year))
-        if not passages or not (fact := world.read_fact(rng.choice(passages).text)):
+    notes: dict[str, str] = {}  # With the value in each.
+    thought = "<think>"
+    for number, wanted in zip(NUMBERS, asked, strict=False):
+        passages = yield fill(SEARCH, number=number, **wanted).replace("<think>", thought)
+        if not (facts := [fact for passage in passages for fact in world.find_all(world.FACT, passage.text)]):
             return
-        trail.append(town := fact["other"])
-        yield remember(SEPARATOR.join(trail))
-    yield answer(town)
+        fact = rng.choice(facts)
+        note = f"{number}{WANTED[wanted['relation']]}{fact['relation']}{fact['value']}"
+        notes = (notes if with_history or rng.random() < _KEEP_SHARE else {}) | {note: fact["value"]}
+        if with_history:
+            thought = f"<think>{note}{world.SEPARATOR}"
+        else:
+            yield remember(world.SEPARATOR.join(notes))
+    yield answer(world.SEPARATOR.join(notes.values())).replace("<think>", thought)

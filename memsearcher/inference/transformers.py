@@ -28,7 +28,7 @@ class TransformersSampler:
         model: Any = AutoModelForCausalLM.from_pretrained(
             settings.model, dtype=getattr(torch, settings.precision), **NO_HUB_KERNELS
         )
-        self._model = model.to(settings.device).requires_grad_(False)
+        self.model = model.to(settings.device).requires_grad_(False)
         self._thread = ThreadPoolExecutor(1)
         self._waiting: list[_Waiting] = []
         self._worker: asyncio.Task[None] | None = None
@@ -43,12 +43,12 @@ class TransformersSampler:
 
     async def load_weights(self, folder: Path) -> None:
         """Through transformers, which renames and fuses some models' weights as it loads them."""
-        fresh, report = type(self._model).from_pretrained(
-            folder, config=self._model.config, dtype=self._model.dtype, output_loading_info=True, **NO_HUB_KERNELS
+        fresh, report = type(self.model).from_pretrained(
+            folder, config=self.model.config, dtype=self.model.dtype, output_loading_info=True, **NO_HUB_KERNELS
         )
         if missing := sorted(for_text(fresh, report["missing_keys"])):
             raise EngineError(f"{folder} lacks the weight {missing[0]}. It must hold the whole model.")
-        self._model.load_state_dict(fresh.state_dict())
+        self.model.load_state_dict(fresh.state_dict())
 
     def close(self) -> None:
         self._waiting.clear()
@@ -97,7 +97,7 @@ class TransformersSampler:
 
         try:
             requests = [request for request, _ in batch]
-            await loop.run_in_executor(self._thread, _decode, self._model, requests, finish, is_wanted)
+            await loop.run_in_executor(self._thread, _decode, self.model, requests, finish, is_wanted)
         except Exception as error:
             for _, future in batch:
                 if not future.done():
@@ -108,7 +108,7 @@ class TransformersSampler:
 def _decode(
     model: Any, requests: list[Request], finish: Callable[[int, Completion], None], is_wanted: Callable[[int], bool]
 ) -> None:
-    """Equal prompts are read once. A row is handed back, and leaves the batch, as soon as it ends or is cancelled."""
+    """Requests share a row for as long as their tokens are equal. Each leaves as soon as it ends or is cancelled."""
 
     def tensor(values: Any) -> Tensor:
         return torch.tensor(values, device=model.device)
@@ -119,31 +119,30 @@ def _decode(
     mask = tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
     positions = (mask.cumsum(dim=1) - 1).clamp(min=0)
     output = model(token_ids, attention_mask=mask, position_ids=positions, use_cache=True, logits_to_keep=1)
-    cache = output.past_key_values
-    rows = tensor([prompts[request.prompt_ids] for request in requests])
-    cache.reorder_cache(rows)
-    logits, mask = output.logits[rows, -1], mask[rows]
+    cache, logits = output.past_key_values, output.logits[:, -1]
 
     completions = [Completion([], []) for _ in requests]
     rngs = [random.Random(request.seed) for request in requests]  # So a sample does not depend on its batch.
-    running = list(range(len(requests)))
+    rows = {index: prompts[request.prompt_ids] for index, request in enumerate(requests)}  # Of those that still run.
     while True:
-        tokens, logprobs = _choose(logits, requests[0].sampling, tensor([rngs[index].random() for index in running]))
-        kept = []
-        for row, (index, token, logprob) in enumerate(zip(running, tokens.tolist(), logprobs.tolist(), strict=True)):
+        draws = tensor([rngs[index].random() for index in rows])
+        tokens, logprobs = _choose(logits[tensor([*rows.values()])], requests[0].sampling, draws)
+        steps = {}
+        for (index, row), token, logprob in zip(rows.items(), tokens.tolist(), logprobs.tolist(), strict=True):
             request, completion = requests[index], completions[index]
             completion.token_ids.append(token)
             completion.logprobs.append(logprob)
             if token in request.stop_ids or len(completion.token_ids) == request.max_tokens:
                 finish(index, completion)
             elif is_wanted(index):
-                kept.append(row)
-        if not kept:
+                steps[index] = row, token
+        if not steps:
             return
-        if len(kept) < len(running):
-            running, rows = [running[row] for row in kept], tensor(kept)
-            cache.reorder_cache(rows)
-            tokens, mask = tokens[rows], mask[rows]
+        distinct = {step: row for row, step in enumerate(sorted(set(steps.values())))}
+        rows, (sources, tokens) = {index: distinct[step] for index, step in steps.items()}, tensor([*distinct]).T
+        if sources.tolist() != [*range(len(mask))]:
+            cache.reorder_cache(sources)
+            mask = mask[sources]
         positions = mask.sum(dim=1, keepdim=True)
         mask = torch.nn.functional.pad(mask, (0, 1), value=1)
         output = model(

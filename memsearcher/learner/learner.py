@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -25,7 +25,6 @@ from memsearcher.learner.packing import (
     Pack,
     Update,
     largest_pack,
-    make_pack,
     pack_update,
     repack,
     split_fixed,
@@ -120,8 +119,19 @@ class Learner:
 
     def logprobs(self, samples: Sequence[Sample], temperature: float = 1.0) -> list[list[float]]:
         """What the policy now gives each sample's sampled tokens."""
-        packs = [make_pack([sample], [1.0], self.device) for sample in samples]
-        return [logprobs.tolist() for logprobs in fixed_logprobs(self.policy, packs, temperature)]
+        packs = self._packs(Update(samples), "tokens")
+        places = {id(sample): place for place, sample in enumerate(samples)}
+        own = {
+            places[id(sample)]: part.tolist()
+            for pack, logprobs in zip(packs, fixed_logprobs(self.policy, packs, temperature), strict=True)
+            for sample, part in zip(
+                pack.samples, logprobs.split([len(s.context.logprobs) for s in pack.samples]), strict=True
+            )
+        }
+        by_rank: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(by_rank, own)
+        found = ChainMap(*by_rank)
+        return [found.get(places[id(sample)], []) for sample in samples]
 
     def weights(self, dtype: torch.dtype, empty: bool = False) -> Iterator[tuple[str, Tensor]]:
         """The policy as a sampler takes it: whole, as in the start model's files, with any adapters folded in.

@@ -82,7 +82,9 @@ class SamplerSettings:
 @dataclass(frozen=True)
 class RolloutSettings:
     questions: PositiveInt
-    group_size: Annotated[int, Field(ge=2)]
+    group_size: PositiveInt
+    branches: NonNegativeInt
+    finish_branches: bool
     sampling: Sampling
     save_every: NonNegativeInt
     refill_rounds: NonNegativeInt
@@ -91,6 +93,7 @@ class RolloutSettings:
 
     def __post_init__(self) -> None:
         require(self.sampling.temperature > 0, "sampling.temperature must be above 0, or all trajectories are the same")
+        require(self.group_size > 1 or self.branches, "group_size is 1, with nothing to compare. Raise it, or branches")
 
 
 @dataclass(frozen=True)
@@ -130,6 +133,10 @@ class Functions:
     retriever: Function | None  # Only from Python.
 
     @property
+    def scores_memories(self) -> bool:
+        return "answer_logprobs" in self.advantage.parameters
+
+    @property
     def records(self) -> dict[str, Any]:
         """The name and hash of each that is the user's own."""
         functions = filter(None, (self.reward, self.advantage, self.objective, self.retriever))
@@ -150,6 +157,7 @@ class Config:
     device: Literal["auto", "cpu", "cuda"]
     precision: Literal["auto", "float32", "bfloat16"]
     demo: bool
+    demo_world: Literal[1, 2]
     logger: Annotated[list[Literal["console", "tensorboard", "wandb"]], BeforeValidator(_as_list)]
     project_name: Text
     experiment_name: Text

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 from pydantic import TypeAdapter
 
+from memsearcher.agent.protocol import Protocol
 from memsearcher.agent.protocol_files import is_default_system, load_protocol, with_limits_stated
 from memsearcher.agent.runner import AgentCode
 from memsearcher.algorithm.advantages import ADVANTAGES
@@ -35,6 +36,7 @@ from memsearcher.utils.settings import (
 from memsearcher.utils.user_code import Function
 
 _BEFORE_THEY_EXISTED = {"data.drop_last": False, "learner.mini_batches": "even"}  # Of settings that recipes change.
+_FIRST_DEMO = {"protocol.max_turns": 4, "loss.entropy_coef": 0.001, "learner.learning_rate": 3e-4}
 _FUNCTIONS = ("reward", "advantage", "loss.objective", "agent", "retriever")
 
 
@@ -45,7 +47,7 @@ def load_config(overrides: Sequence[str], settings: Mapping[str, Any] | None = N
     overrides[:0] = [_as_override(key, name) for key, name in chosen.items() if is_choice(key, name) and name != "null"]
     values = compose_settings("train", overrides, updates)
     stored = _stored(Path(str(values["save_path"])).expanduser())
-    if older := _predated(stored):
+    if older := _predated(stored) | _of_the_first_demo(stored):
         values = compose_settings("train", [*(f"{key}={value}" for key, value in older.items()), *overrides], updates)
     agent = values.pop("agent", None)  # A recipe's own, which any that the command names replaces.
     if "agent" in chosen:
@@ -54,14 +56,16 @@ def load_config(overrides: Sequence[str], settings: Mapping[str, Any] | None = N
 
     reward = Function("reward", given.get("reward", config.reward), REWARDS)
     advantage = Function("advantage", given.get("advantage", config.advantage), ADVANTAGES)
+    asked_for = {"answer_logprobs": []} if "answer_logprobs" in advantage.parameters else {}
     functions = Functions(
         reward.taking("trajectory", "question", arguments=config.reward_args),
-        advantage.taking("group", arguments=config.advantage_args),
+        advantage.taking("group", arguments=config.advantage_args | asked_for),
         load_objective(config.loss, given.get("loss.objective")),
         AgentCode(given.get("agent", agent), given.get("tools", config.tools)),
         Function("retriever", given["retriever"]).taking("query", "top_n") if "retriever" in given else None,
     )
     protocol = functions.agent.fitted(with_limits_stated(config.protocol))
+    _check_branching(config, functions, protocol)
     if is_default_system(protocol.system) and is_default_system(before := str(stored.get("protocol.system"))):
         protocol = replace(protocol, system=before)  # A run goes on with the limits that its prompt stated.
     return replace(
@@ -73,6 +77,18 @@ def load_config(overrides: Sequence[str], settings: Mapping[str, Any] | None = N
         protocol=protocol,
         functions=functions,
     )
+
+
+def _check_branching(config: Config, functions: Functions, protocol: Protocol) -> None:
+    if functions.scores_memories and "{memory}" not in protocol.user:
+        raise UserError(
+            f"The advantage {functions.advantage.name} scores memories, and {protocol.agent} has none. Use grpo."
+        )
+    if config.rollout.branches and not config.rollout.finish_branches and not functions.scores_memories:
+        raise UserError(
+            f"The advantage {functions.advantage.name} needs every branch's reward. "
+            "Set rollout.finish_branches=true, or advantage=memory_credit."
+        )
 
 
 def with_implied(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -160,3 +176,10 @@ def _stored(run: Path) -> dict[str, Any]:
 def _predated(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A run from before one of these settings existed goes on as it began."""
     return {key: value for key, value in _BEFORE_THEY_EXISTED.items() if stored and key not in stored}
+
+
+def _of_the_first_demo(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A run that began in the demo's first world stays in it, with what it took from the recipe of that time."""
+    if not stored.get("demo") or stored.get("demo_world", 1) != 1:
+        return {}
+    return {"demo_world": 1} | {key: value for key, value in _FIRST_DEMO.items() if stored.get(key) == value}

@@ -1,21 +1,25 @@
 """Inputs that a run makes for itself. This is the one module that knows the demo."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from memsearcher.agent.scripted import Teacher
 from memsearcher.demo.model import write_demo
 from memsearcher.demo.teacher import demo_teacher
 from memsearcher.demo.world import write_world
 from memsearcher.training.config import Config
 from memsearcher.utils.run_layout import WORLD
 
-TEACHERS = {"demo": demo_teacher}
+
+def teacher_of_the_demo(config: Config) -> Teacher:
+    return partial(demo_teacher, with_history=config.protocol.agent == "react")
 
 
 def generate_inputs(config: Config) -> None:
     """The model, the questions and the corpus, if the recipe asks for them."""
     if config.demo:
-        write_demo(config.save_path / WORLD, config.protocol, config.seed)
+        write_demo(config.save_path / WORLD, config.protocol, config.seed, config.demo_world)
 
 
 def generate_questions(folder: Path, seed: int) -> tuple[Path, Path]:

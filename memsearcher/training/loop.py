@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from memsearcher.agent.trajectory import Rollout
+from memsearcher.algorithm.advantages import AnswerLogprobs
 from memsearcher.algorithm.group import Group, Sample, every_context
 from memsearcher.training.checkpoint_manager import CheckpointManager
 from memsearcher.training.config import Config
@@ -19,6 +20,9 @@ class Workers(Protocol):
 
     def roll_out_more(self, count: int, label: str) -> list[Rollout]:
         """The same for `count` further questions."""
+
+    def answer_logprobs(self, rollouts: Sequence[Rollout]) -> list[AnswerLogprobs]:
+        """How likely each memory makes the golden answer. Only an advantage that takes them has them computed."""
 
     def update(self, step: int, groups: Sequence[Sequence[Sample]]) -> dict[str, float]:
         """Optimise `algorithm.loss` on these samples."""
@@ -36,7 +40,7 @@ def run_grpo(
     validate: Callable[[int], None] = lambda step: None,
 ) -> None:
     for step in steps:
-        drawn = score(workers.roll_out(step), config)  # A reward for each trajectory, then advantages within groups.
+        drawn = score(workers.roll_out(step), config, workers.answer_logprobs)  # Rewards, then advantages.
         groups = dynamic_sampling(drawn, step, workers, config)
         samples = [every_context(group, last_only=config.advantage_contexts == "last") for group in groups]
         with uninterrupted():
@@ -51,5 +55,6 @@ def dynamic_sampling(groups: list[Group], step: int, workers: Workers, config: C
     """As in DAPO, replace tied groups, which teach nothing. It is off unless `rollout.refill_rounds` is set."""
     for number in range(config.rollout.refill_rounds):
         untied = [group for group in groups if not group.tied]
-        groups = untied + score(workers.roll_out_more(len(groups) - len(untied), f"{step}/refill{number}"), config)
+        more = workers.roll_out_more(len(groups) - len(untied), f"{step}/refill{number}")
+        groups = untied + score(more, config, workers.answer_logprobs)
     return groups

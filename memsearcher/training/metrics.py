@@ -8,15 +8,17 @@ from memsearcher.algorithm.group import Group
 from memsearcher.algorithm.rewards import Reward
 from memsearcher.evaluation.metrics import score_answer
 
+_STOPS = [reason for reason in StopReason if reason is not StopReason.BRANCH_ENDED]
+
 
 def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
-    """Rewards and shares are by trajectory: by context, long ones would count several times."""
-    trajectories = [trajectory for group in groups for trajectory in group.trajectories]
-    rewards = [reward for group in groups for reward in group.scores]
+    """Rewards and shares are by finished trajectory: by context, long ones would count several times."""
+    rows = [(g.question, *pair) for g in groups for pair in zip(g.trajectories, g.scores, strict=True)]
+    questions, trajectories, rewards = zip(*(row for row in rows if row[1].is_finished), strict=True)
     advantages = [turns for group in groups for turns in group.advantages]
     parts = dict.fromkeys(name for reward in rewards for name in reward.parts)
     turns = [turn for trajectory in trajectories for turn in trajectory.turns]
-    scores = [score_answer(t.answer or "", g.question.golden_answers) for g in groups for t in g.trajectories]
+    scores = [score_answer(t.answer or "", q.golden_answers) for q, t in zip(questions, trajectories, strict=True)]
     contexts = [context for trajectory in trajectories for context in trajectory.contexts]
     context_tokens = [len(context.token_ids) for context in contexts]
     memory_tokens = [turn.memory_tokens for turn in turns if turn.memory is not None]
@@ -36,7 +38,7 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
         "memory_tokens": _mean(memory_tokens),
         "memory_tokens_max": max(memory_tokens, default=0),
         **{f"cut_{kind}": sum(turn.cuts.count(kind) for turn in turns) for kind in ("question", "passage", "memory")},
-        **{f"stop_{reason}": fmean(t.stop_reason is reason for t in trajectories) for reason in StopReason},
+        **{f"stop_{reason}": fmean(t.stop_reason is reason for t in trajectories) for reason in _STOPS},
     }
 
 

@@ -1,18 +1,22 @@
 """Saved rollouts into the learner again, with no engine and no retriever."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
+from memsearcher.agent.chat import Chat
 from memsearcher.agent.protocol import Protocol
 from memsearcher.agent.trajectory import Rollout
+from memsearcher.algorithm.advantages import AnswerLogprobs
 from memsearcher.algorithm.group import Sample
 from memsearcher.datasets.trajectories import read_rollouts
 from memsearcher.inference.tokenizer import load_chat
 from memsearcher.learner.checkpoints import step_folder
 from memsearcher.learner.export import is_merged, merge
 from memsearcher.original.prompts import with_imported_texts
+from memsearcher.training.answer_logprobs import AnswerScorer
 from memsearcher.training.checkpoint_manager import CheckpointManager, last_whole_step
 from memsearcher.training.checks.preflight import Checks
 from memsearcher.training.checks.start_model import start_model
@@ -73,7 +77,13 @@ def _learn(files: list[Path], config: Config, hardware: Hardware, protocol: Prot
         if steps and config.learner.activation_checkpointing == "auto":
             learners.profile_memory(load_chat(start, protocol).max_context_tokens)
         once = replace(config, rollout=replace(config.rollout, refill_rounds=0))  # The files hold the refilled groups.
-        run_grpo(once, steps, _SavedRollouts(files, learners, logger.timer), checkpoints, logger)
+        run_grpo(
+            once,
+            steps,
+            _SavedRollouts(files, learners, logger.timer, lambda: load_chat(start, protocol)),
+            checkpoints,
+            logger,
+        )
     return steps.stop - 1
 
 
@@ -84,12 +94,16 @@ class _SavedRollouts:
     files: list[Path]
     learners: LearnerGroup
     timer: PhaseTimer
+    chat: Callable[[], Chat]
 
     def roll_out(self, step: int) -> list[Rollout]:
         return read_rollouts(self.files[step - 1])
 
     def roll_out_more(self, count: int, label: str) -> list[Rollout]:
         return []
+
+    def answer_logprobs(self, rollouts: Sequence[Rollout]) -> list[AnswerLogprobs]:
+        return AnswerScorer(self.chat(), partial(self.learners.logprobs, temperature=1.0))(rollouts)
 
     def update(self, step: int, groups: Sequence[Sequence[Sample]]) -> dict[str, float]:
         with self.timer.phase("learn"):

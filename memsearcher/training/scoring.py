@@ -2,22 +2,32 @@
 
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from memsearcher.agent.trajectory import Question, Rollout, Trajectory
+from memsearcher.agent.trajectory import Question, Rollout, StopReason, Trajectory
+from memsearcher.algorithm.advantages import AnswerLogprobs
 from memsearcher.algorithm.group import Group, TurnAdvantages
 from memsearcher.algorithm.rewards import Reward
 from memsearcher.training.config import Config
 from memsearcher.utils.coroutines import all_of, run_on_lasting_loop
 from memsearcher.utils.user_code import Function
 
+Scorer = Callable[[Sequence[Rollout]], list[AnswerLogprobs]]
 
-def score(rollouts: Sequence[Rollout], config: Config) -> list[Group]:
+_NONE = Reward(0.0, reason=StopReason.BRANCH_ENDED.value)
+
+
+def score(rollouts: Sequence[Rollout], config: Config, answer_logprobs: Scorer | None = None) -> list[Group]:
     """An async reward scores all the trajectories at once. A plain one may start an event loop of its own."""
     reward, advantage = config.functions.reward, config.functions.advantage
-    jobs = [(trajectory, question) for question, trajectories in rollouts for trajectory in trajectories]
+    jobs = [
+        (trajectory, question)
+        for question, trajectories in rollouts
+        for trajectory in trajectories
+        if trajectory.is_finished
+    ]
     results = []
     for trajectory, question in jobs:
         with reward.blamed(question.id):
@@ -28,10 +38,18 @@ def score(rollouts: Sequence[Rollout], config: Config) -> list[Group]:
 
     given = iter(results)
     groups = [
-        Group(question, trajectories, [_as_reward(next(given), reward, question) for _ in trajectories])
-        for question, trajectories in rollouts
+        Group(
+            question, tried, [_as_reward(next(given), reward, question) if one.is_finished else _NONE for one in tried]
+        )
+        for question, tried in rollouts
     ]
-    return [replace(group, advantages=_advantages(group, advantage)) for group in groups]
+    if not config.functions.scores_memories:
+        return [replace(group, advantages=_advantages(group, advantage)) for group in groups]
+    assert answer_logprobs
+    return [
+        replace(group, advantages=_advantages(group, advantage, answer_logprobs=logprobs), answer_logprobs=logprobs)
+        for group, logprobs in zip(groups, answer_logprobs(rollouts), strict=True)
+    ]
 
 
 async def _awaited(result: Any, reward: Function, question: Question) -> Any:
@@ -47,7 +65,7 @@ def _as_reward(result: Any, reward: Function, question: Question) -> Reward:
     return replace(given, value=_number(given.value, reward, question), parts=parts)
 
 
-def _advantages(group: Group, advantage: Function) -> list[TurnAdvantages]:
+def _advantages(group: Group, advantage: Function, **inputs: Any) -> list[TurnAdvantages]:
     question = group.question
 
     def counted(values: Any, count: int, what: str) -> list[Any]:
@@ -64,7 +82,7 @@ def _advantages(group: Group, advantage: Function) -> list[TurnAdvantages]:
         return _number(action, advantage, question), _number(memory, advantage, question)
 
     with advantage.blamed(question.id):
-        result = advantage(group)
+        result = advantage(group, **inputs)
     return list(map(by_turn, counted(result, len(group.trajectories), "trajectories"), group.trajectories))
 
 

@@ -50,8 +50,8 @@ class Function:
         if callable(given) and (bound := _bound_values(given)):  # Hashed, since one may be a key.
             self.record["values"] = hashlib.sha256(ascii(bound).encode()).hexdigest()[:16]
 
-    def __call__(self, *inputs: Any) -> Any:
-        return self.function(*inputs, **self.arguments)
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        return self.function(*inputs, **self.arguments | named)
 
     @property
     def short_name(self) -> str:

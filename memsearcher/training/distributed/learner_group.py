@@ -96,9 +96,9 @@ class LearnerGroup:
         with self._learning(step):
             return self._call(Learner.sft_step, samples, learning_rate)
 
-    def logprobs(self, samples: Sequence[Sample]) -> list[list[float]]:
+    def logprobs(self, samples: Sequence[Sample], temperature: float | None = None) -> list[list[float]]:
         with time_limit("learn", self._config.timeouts.learn):
-            return self._call(Learner.logprobs, samples, self._config.rollout.sampling.temperature)
+            return self._call(Learner.logprobs, samples, temperature or self._config.rollout.sampling.temperature)
 
     def profile_memory(self, context_tokens: int) -> None:
         with time_limit("learn", self._config.timeouts.learn):

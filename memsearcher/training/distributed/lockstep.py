@@ -22,6 +22,10 @@ class Lockstep:
         await released.wait()
         return await self._sampler.sample(request)
 
+    def join(self) -> None:
+        """A branch has begun."""
+        self._running += 1
+
     def leave(self) -> None:
         """A trajectory has ended."""
         self._running -= 1

@@ -9,7 +9,6 @@ from typing import Any, Literal
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from memsearcher.agent.interfaces import GREEDY
 from memsearcher.agent.trajectory import Question, Trajectory
 from memsearcher.inference.settings import EngineSettings
 from memsearcher.training.config import Config
@@ -73,32 +72,23 @@ class RolloutGroup:
 
     def start(self, batch: Batch) -> None:
         """The rows that have no group yet. A group stays on one worker, whose prefix cache then holds its question."""
-        settings = self._config.rollout
         for first, worker in enumerate(self.workers):
             share = [row for row in range(first, len(batch.questions), len(self.workers)) if row not in batch.groups]
             for rows in filter(None, [share] if self._in_lockstep else [[row] for row in share]):
-                jobs = [
-                    (
-                        batch.questions[row].text,
-                        batch.questions[row].id,
-                        f"{self._config.seed}/{batch.label}/{row}/{number}",
-                    )
-                    for row in rows
-                    for number in range(settings.group_size)
-                ]
-                batch.running[worker.run.remote(jobs, settings.sampling, self._in_lockstep)] = rows
+                asked = ((row, batch.questions[row]) for row in rows)
+                jobs = [(one.text, one.id, f"{self._config.seed}/{batch.label}/{row}") for row, one in asked]
+                batch.running[worker.run.remote(jobs, self._config.rollout, self._in_lockstep)] = rows
 
     def finish(self, batch: Batch) -> list[list[Trajectory]]:
         """A fault is raised once nothing runs any more. The batch keeps its finished groups for another try."""
         if not batch.running:
             self.start(batch)
-        faults, size = [], self._config.rollout.group_size
+        faults = []
         for call in as_completed(batch.running):
             rows = batch.running.pop(call)
             try:
                 with actor_errors():
-                    trajectories = ray.get(call)
-                batch.groups |= {row: trajectories[place * size :][:size] for place, row in enumerate(rows)}
+                    batch.groups |= zip(rows, ray.get(call), strict=True)
             except ServiceError as fault:
                 faults.append(fault)
         if faults:
@@ -108,10 +98,8 @@ class RolloutGroup:
     async def answer(self, question: Question, seed: str) -> Trajectory:
         """One greedy trajectory."""
         with actor_errors():
-            trajectories: list[Trajectory] = await next(self._next_worker).run.remote(
-                [(question.text, question.id, seed)], GREEDY, False
-            )
-        return trajectories[0]
+            trajectory: Trajectory = await next(self._next_worker).answer.remote(question.text, question.id, seed)
+        return trajectory
 
     def call(self, method: str, *arguments: Any) -> None:
         """A method of the sampler, on every worker."""

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
-from memsearcher.agent.interfaces import Sampling
+from memsearcher.agent.interfaces import GREEDY
 from memsearcher.agent.protocol import Protocol
 from memsearcher.agent.runner import Agent, AgentCode
 from memsearcher.agent.trajectory import Trajectory
@@ -13,8 +12,8 @@ from memsearcher.inference.local import open_sampler
 from memsearcher.inference.settings import EngineSettings
 from memsearcher.inference.tokenizer import load_chat
 from memsearcher.retrieval.searchers import Retriever, open_searcher
-from memsearcher.training.distributed.lockstep import Lockstep
-from memsearcher.utils.coroutines import all_of
+from memsearcher.training.config import RolloutSettings
+from memsearcher.training.distributed.sampling import Job, sample_groups
 from memsearcher.utils.errors import EngineError, UserError
 from memsearcher.utils.hub import first_line
 
@@ -32,17 +31,11 @@ class RolloutWorker:
         searcher = await open_searcher(retriever).__aenter__()  # It lasts as long as this process.
         self._agent = Agent(load_chat(settings.model, protocol), self._sampler, searcher, search_on_last_turn, code)
 
-    async def run(self, jobs: list[tuple[str, str, str]], sampling: Sampling, in_lockstep: bool) -> list[Trajectory]:
-        """Each job is a question, its id and a seed. If one fails, the others are cancelled."""
-        lockstep = Lockstep(self._sampler, len(jobs))
-        agent = replace(self._agent, sampler=lockstep) if in_lockstep else self._agent
+    async def run(self, jobs: list[Job], settings: RolloutSettings, in_lockstep: bool) -> list[list[Trajectory]]:
+        return await sample_groups(self._agent, jobs, settings, in_lockstep)
 
-        async def run_one(question: str, question_id: str, seed: str) -> Trajectory:
-            trajectory = await agent.run(question, sampling, seed, question_id=question_id)
-            lockstep.leave()
-            return trajectory
-
-        return await all_of(run_one(*job) for job in jobs)
+    async def answer(self, question: str, question_id: str, seed: str) -> Trajectory:
+        return await self._agent.run(question, GREEDY, seed, question_id=question_id)
 
     async def call(self, method: str, *arguments: Any) -> None:
         with _as_engine_error(method):

@@ -3,13 +3,16 @@
 import itertools
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
 from memsearcher.agent.trajectory import Question, Rollout
+from memsearcher.algorithm.advantages import AnswerLogprobs
 from memsearcher.algorithm.group import Sample
 from memsearcher.learner.checkpoints import step_folder
 from memsearcher.retrieval.searchers import describe
+from memsearcher.training.answer_logprobs import AnswerScorer
 from memsearcher.training.batches import Batches
 from memsearcher.training.config import Config
 from memsearcher.training.distributed import weight_sync
@@ -61,7 +64,14 @@ class WorkerGroup:
         return self._collect(batch)
 
     def roll_out_more(self, count: int, label: str) -> list[Rollout]:
+        self.with_retries("sync", self._send)  # If colocated engines slept while memories were scored.
         return self._collect(self._begin(self._batches.spare(count, label), label))
+
+    def answer_logprobs(self, rollouts: Sequence[Rollout]) -> list[AnswerLogprobs]:
+        with self._timer.phase("learn"):
+            if isinstance(self._route, weight_sync.ColocatedSync):
+                self.with_retries("sync", self._release)
+            return AnswerScorer(self._setup.chat, partial(self._learners.logprobs, temperature=1.0))(rollouts)
 
     def update(self, step: int, groups: Sequence[Sequence[Sample]]) -> dict[str, float]:
         if self._setup.hardware.overlap and step < self._last_step:
@@ -113,6 +123,7 @@ class WorkerGroup:
         log.warning("Restarting the rollout workers with the current weights. Their unfinished questions start again.")
         self.rollouts.close()
         self._start_workers()
+        self._awaits_weights = False  # The new ones are awake.
         with time_limit("sync", self._config.timeouts.sync):
             self._release()
             self._send()
@@ -129,7 +140,8 @@ class WorkerGroup:
             )
 
     def _release(self) -> None:
-        self._route.release()
+        if not self._awaits_weights:
+            self._route.release()
         self._awaits_weights = True
 
     def _send(self) -> None:

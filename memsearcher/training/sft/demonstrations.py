@@ -8,11 +8,10 @@ from pathlib import Path
 from memsearcher.agent.chat import Chat
 from memsearcher.agent.interfaces import Completion, Request, Searcher
 from memsearcher.agent.runner import Agent, AgentCode
-from memsearcher.agent.scripted import Script
+from memsearcher.agent.scripted import Script, Teacher
 from memsearcher.agent.trajectory import Passage, Question, Trajectory
 from memsearcher.datasets.trajectories import read_rollouts
 from memsearcher.evaluation.metrics import score_answer
-from memsearcher.training.sft.teachers import Teacher
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.progress import Progress
 from memsearcher.utils.run_layout import ROLLOUTS, rollout_files

@@ -2,15 +2,12 @@
 
 import random
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from memsearcher.agent.scripted import Script, answer, remember, search
 from memsearcher.agent.trajectory import Passage, Question
 from memsearcher.datasets.questions import bare_title
 from memsearcher.evaluation.metrics import normalize
-
-Teacher = Callable[[Question, random.Random], Script]
 
 _MAX_NOTE_WORDS = 30
 

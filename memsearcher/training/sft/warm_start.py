@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from memsearcher.agent.scripted import Teacher
 from memsearcher.agent.trajectory import Trajectory
 from memsearcher.algorithm.group import Sample
 from memsearcher.learner.checkpoints import step_folder
@@ -12,12 +13,12 @@ from memsearcher.training.batches import batch_from
 from memsearcher.training.checkpoint_manager import CheckpointManager, last_whole_step
 from memsearcher.training.config import Config, SFTSettings
 from memsearcher.training.distributed.learner_group import LearnerGroup, restarting
-from memsearcher.training.generated_inputs import TEACHERS
+from memsearcher.training.generated_inputs import teacher_of_the_demo
 from memsearcher.training.model_card import write_card
 from memsearcher.training.run_folder import StepLog
 from memsearcher.training.setup import Setup
 from memsearcher.training.sft.demonstrations import demonstrate, saved_demonstrations
-from memsearcher.training.sft.teachers import Teacher, evidence_teacher
+from memsearcher.training.sft.teachers import evidence_teacher
 from memsearcher.training.stopping import retry_while, uninterrupted
 from memsearcher.utils.coroutines import run_to_end
 from memsearcher.utils.errors import ServiceError, UserError
@@ -27,7 +28,6 @@ from memsearcher.utils.run_layout import METRICS, WARM_START
 log = logging.getLogger(__name__)
 
 _WARM_UP_SHARE = 0.05
-_TEACHERS: dict[str, Teacher] = {"evidence": evidence_teacher, **TEACHERS}
 
 
 def warm_start(config: Config, setup: Setup) -> Path:
@@ -45,7 +45,7 @@ def warm_start(config: Config, setup: Setup) -> Path:
 
 
 async def _demonstrations(config: Config, setup: Setup) -> list[Trajectory]:
-    settings, teacher = config.sft, _TEACHERS[config.sft.teacher]
+    settings, teacher = config.sft, _teacher(config)
     if settings.trajectories:
         return saved_demonstrations(settings.trajectories, settings.demonstrations, setup.chat)
     async with open_searcher(setup.retriever) as client:
@@ -56,6 +56,10 @@ async def _demonstrations(config: Config, setup: Setup) -> list[Trajectory]:
             "Check that the retriever's corpus holds their evidence, or set sft.steps=0."
         )
     return kept
+
+
+def _teacher(config: Config) -> Teacher:
+    return teacher_of_the_demo(config) if config.sft.teacher == "demo" else evidence_teacher
 
 
 def _fine_tune(config: Config, setup: Setup, demonstrations: list[Trajectory]) -> None:
