@@ -17,10 +17,18 @@ log = logging.getLogger(__name__)
 
 def read_corpus(path: Path, options: ReadOptions = NO_OPTIONS) -> Iterator[Passage]:
     """Stream the passages in file order. A bad row is an error: skipping it would shift rows against an index."""
-    number, blank = -1, 0
+    passages = read_documents(path, options.encoding) if path.is_dir() else _read_file(path, options)
+    if (first := next(passages, None)) is None:
+        fix = "Mend the files that were skipped" if path.is_dir() else "Give a file with an id and contents on each row"
+        raise UserError(f"{path} holds no passages. {fix}.")
+    yield first
+    yield from passages
+
+
+def _read_file(path: Path, options: ReadOptions) -> Iterator[Passage]:
+    blank = 0
     wanted = (*columns.TEXT_COLUMNS, options.text_column, options.title_column)
-    rows = read_documents(path, options.encoding) if path.is_dir() else read_rows(path, wanted, options.encoding)
-    for number, (place, row) in enumerate(rows):
+    for number, (place, row) in enumerate(read_rows(path, wanted, options.encoding)):
         name = choose_column(row, options.text_column, columns.TEXT_COLUMNS, place)
         if (contents := as_text(row.get(name))) is None:
             hint = " This is a question file; give the corpus." * ("question" in row)
@@ -32,8 +40,6 @@ def read_corpus(path: Path, options: ReadOptions = NO_OPTIONS) -> Iterator[Passa
         yield (passage := Passage(encodable(passage_id or str(number)), encodable(contents)))
         if not passage.text.strip() and (blank := blank + 1) == 1:
             log.warning("%s has no text. It is kept, as any others are, so that the rows do not shift.", place)
-    if number < 0:
-        raise UserError(f"{path} holds no passages. Give a file with an id and contents on each row.")
 
 
 def lacks_title(contents: str, title: str) -> bool:

@@ -1,13 +1,18 @@
 """A folder of text and Markdown files, cut into passages of about wiki-18's size."""
 
+import logging
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from memsearcher.agent.trajectory import Passage
 from memsearcher.datasets.formats.text import read_lines
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.files import visible_files
+from memsearcher.utils.text import encodable
+
+log = logging.getLogger(__name__)
 
 PASSAGE_CHARS = 640  # About 100 English words, which fit the encoder's 180 tokens.
 
@@ -21,16 +26,37 @@ _CJK = re.compile("[\u2e80-\u9fff\uac00-\ud7af]")
 _CJK_PASSAGE_CHARS = 170  # Each such character is a token.
 
 
-def read_documents(folder: Path, encoding: str | None = None) -> Iterator[tuple[str, dict[str, str]]]:
-    """`(place, row)`. A passage never spans a heading, and its title names the document and the section."""
-    files = [file for file in visible_files(folder) if file.suffix.lower() in _SUFFIXES]
+def read_documents(folder: Path, encoding: str | None = None, files: Iterable[Path] | None = None) -> Iterator[Passage]:
+    """The passages of `files`, or of the whole folder. A file that cannot be read is reported and skipped."""
+    for file in document_files(folder) if files is None else files:
+        try:
+            yield from read_document(folder, file, encoding)
+        except UserError as error:
+            log.warning("Skipped: %s", error)
+
+
+def document_files(folder: Path) -> list[Path]:
+    """The files that will be tried, in order. Those of other kinds are reported."""
+    files = []
+    for file in visible_files(folder):
+        if file.suffix.lower() in _SUFFIXES:
+            files.append(file)
+        else:
+            log.warning("Skipped: %s is of an unknown kind.", file)
     if not files:
         raise UserError(f"{folder} holds no {', '.join(_SUFFIXES)} files. Give a corpus file or another folder.")
-    for file in files:
-        text = "".join(read_lines(file, encoding))
-        sections = _sections(file.stem, text) if file.suffix.lower() in _MARKDOWN else [(file.stem, text)]
-        for number, (title, text) in enumerate((title, text) for title, section in sections for text in _cut(section)):
-            yield str(file), {"id": f"{file.relative_to(folder).as_posix()}#{number}", "title": title, "text": text}
+    return files
+
+
+def read_document(folder: Path, file: Path, encoding: str | None = None) -> list[Passage]:
+    """A passage never spans a heading, and its title names the document and the section."""
+    text = "".join(read_lines(file, encoding))
+    sections = _sections(file.stem, text) if file.suffix.lower() in _MARKDOWN else [(file.stem, text)]
+    name = file.relative_to(folder).as_posix()
+    return [
+        Passage(encodable(f"{name}#{number}"), encodable(f'"{" ".join(title.split())}"\n{text}'))
+        for number, (title, text) in enumerate((title, text) for title, section in sections for text in _cut(section))
+    ]
 
 
 def _sections(document: str, text: str) -> list[tuple[str, str]]:
