@@ -1,6 +1,8 @@
 """What the `index` commands do and print."""
 
+import json
 import logging
+import textwrap
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ from memsearcher.cli.arguments import add_command, add_group, whole
 from memsearcher.cli.data_commands import add_read_options, read_options
 from memsearcher.cli.tables import fields_text
 from memsearcher.utils.errors import UserError
+from memsearcher.utils.text import encodable, printable
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +19,7 @@ _KINDS = {"bm25": "BM25", "flat": "flat", "compact": "IVF-PQ"}
 
 
 def add_commands(subcommands: Any) -> None:
-    actions = add_group(subcommands, "index", "download, build, compress or serve a search index")
+    actions = add_group(subcommands, "index", "download, build, update, search, compress or serve an index")
     add = add_command(actions, "download", "fetch wiki-18 and its E5 index", download).add_argument
     add("folder", type=Path, nargs="?", default=Path("corpus-large"), metavar="DIR", help="default: %(default)s")
     add("--config", type=Path, help="a retriever_config.yaml to point at the files")
@@ -33,6 +36,21 @@ def add_commands(subcommands: Any) -> None:
     add("--vectors", type=Path, help="the encoder's FAISS index (Flat, HNSW-Flat or IVF-Flat), to skip the encoding")
     add("--link", action="store_true", help="link to the corpus and the vectors instead of copying them")
     add("--workers", type=whole(1), help="encode on this many Ray workers")
+
+    command = add_command(actions, "update", "follow the added, changed and removed files of the corpus", update)
+    add_read_options(command, "text", "title")
+    add = command.add_argument
+    add("folder", type=Path, metavar="DIR")
+    add("--corpus", type=Path, help="where it is now; default: where the index was built or last updated from")
+    add("--workers", type=whole(1), help="encode on this many Ray workers")
+    add("--json", action="store_true", help="print one JSON object")
+
+    add = add_command(actions, "search", "show the passages that a query finds", search).add_argument
+    add("folder", type=Path, metavar="DIR")
+    add("query", metavar="QUERY")
+    add("--top-n", type=whole(1), default=5, metavar="N", help="default: %(default)s")
+    add("--exact", action="store_true", help="search the vectors, though the folder has IVF-PQ codes")
+    add("--json", action="store_true", help="print one JSON object")
 
     summary = "add IVF-PQ with re-ranking to a dense index and tune it, to serve it from little memory"
     add = add_command(actions, "compress", summary, compress).add_argument
@@ -77,6 +95,30 @@ def build(arguments: Namespace) -> None:
         reading=read_options(arguments),
         **given,
     )
+
+
+def update(arguments: Namespace) -> None:
+    from memsearcher.retrieval.update import update_index
+
+    counts = update_index(arguments.folder, arguments.corpus, read_options(arguments), arguments.workers)
+    print(fields_text(counts, arguments.json))
+
+
+def search(arguments: Namespace) -> None:
+    from memsearcher.retrieval.index import Index, SearchOptions
+
+    if not (query := encodable(arguments.query)).strip():
+        raise UserError("The query is blank. Give some words to search for.")
+    (hits,) = Index(arguments.folder, SearchOptions(arguments.exact)).search([query], arguments.top_n)
+    if not hits:
+        log.info("Nothing was found. BM25 finds only passages that share a word with the query, stop words aside.")
+    if arguments.json:
+        columns = {f"{name}s": [getattr(passage, name) for passage, _ in hits] for name in ("id", "title", "text")}
+        return print(json.dumps({"query": query, **columns, "scores": [score for _, score in hits]}))
+    for rank, (passage, score) in enumerate(hits, 1):
+        heading = " ".join(f"{passage.title} [{passage.id}]".split())
+        # Only a hit's first line starts at the margin, so no text can pass for another hit.
+        print(f"{rank}. {score:.4f}  {printable(heading)}", textwrap.indent(printable(passage.text), "   "), sep="\n")
 
 
 def compress(arguments: Namespace) -> None:

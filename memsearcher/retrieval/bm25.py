@@ -1,15 +1,17 @@
 """Keyword search with bm25s, for use without a model."""
 
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import bm25s
 import numpy as np
 
 from memsearcher.retrieval.analyzers import ANALYZERS
+from memsearcher.retrieval.checks import require_memory
+from memsearcher.retrieval.postings import write_postings
 from memsearcher.retrieval.store import PassageStore
 from memsearcher.utils.errors import UserError
+from memsearcher.utils.progress import Progress
 
 _FOLDER = "bm25"
 
@@ -19,6 +21,8 @@ class BM25Ranker:
         if analyzer not in ANALYZERS:
             raise UserError(f"{folder} was built with the analyzer {analyzer}, which this release lacks. Upgrade it.")
         self._terms = ANALYZERS[analyzer]
+        size = sum(file.stat().st_size for file in (folder / _FOLDER).glob("*"))
+        require_memory(f"Searching {folder}", size, "Use a larger machine, or an --encoder and `index compress`.")
         try:
             self._index = bm25s.BM25.load(folder / _FOLDER, show_progress=False)
         except (ValueError, EOFError, TypeError, AttributeError, FileNotFoundError) as error:
@@ -42,9 +46,10 @@ class BM25Ranker:
 
 
 def index_words(folder: Path, store: PassageStore, analyzer: str) -> None:
-    documents = [list(map(sys.intern, ANALYZERS[analyzer](passage.contents, False))) for passage in store]
-    if not any(documents):
-        raise UserError("No passage of the corpus holds a word to search for. Check its 'contents'.")
-    index = bm25s.BM25()
-    index.index(documents, show_progress=False)
-    index.save(folder / _FOLDER, show_progress=False)
+    def terms() -> Iterator[list[str]]:
+        progress = Progress("Indexing passages", len(store))
+        for passage in store:
+            yield ANALYZERS[analyzer](passage.contents, False)
+            progress.advance()
+
+    write_postings(folder / _FOLDER, terms())

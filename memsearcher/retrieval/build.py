@@ -4,17 +4,21 @@ import logging
 import shutil
 from pathlib import Path
 
+import numpy as np
+
 from memsearcher.datasets.columns import NO_OPTIONS, ReadOptions
 from memsearcher.datasets.corpus import read_corpus
 from memsearcher.retrieval.analyzers import DEFAULT_ANALYZER
 from memsearcher.retrieval.bm25 import index_words
-from memsearcher.retrieval.checks import check_encoder, check_row_count, require_memory
+from memsearcher.retrieval.checks import check_encoder, check_row_count
 from memsearcher.retrieval.encoder import Encoder
 from memsearcher.retrieval.encoder_settings import encoder_settings
 from memsearcher.retrieval.encoding import encode_passages
 from memsearcher.retrieval.manifest import Manifest
+from memsearcher.retrieval.origin import Documents, Origin
 from memsearcher.retrieval.ready_vectors import Vectors, open_vectors
-from memsearcher.retrieval.store import OFFSETS, PASSAGES, PassageStore, copy_passages, link, link_passages
+from memsearcher.retrieval.reuse import HASHES, text_hashes
+from memsearcher.retrieval.store import OFFSETS, PassageStore, copy_passages, link, link_passages
 from memsearcher.retrieval.vectors import VECTORS, FlatVectors
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.files import new_folder, require_space, stamp
@@ -25,7 +29,6 @@ log = logging.getLogger(__name__)
 BM25 = "bm25"
 
 _CHECKED_ROWS = 16
-_BM25_MEMORY_FACTOR = 15  # While it is built, times the size of the text.
 
 
 def build_index(
@@ -51,21 +54,21 @@ def build_index(
     inputs: dict[str, object] = {"corpus": stamp(corpus), "vectors": vectors and stamp(vectors), "linked": linked}
     if reading != NO_OPTIONS:
         inputs["reading"] = reading
+    origin = Origin.of(corpus, reading, weights_fingerprint(model_folder(settings.model)) if settings else None)
     if settings:
-        inputs["encoder"] = settings, weights_fingerprint(model_folder(settings.model))
-    else:
-        _require_memory_for_bm25(corpus)
+        inputs["encoder"] = settings, origin.weights
     with new_folder(out, inputs) as folder:
         store = fill_store(folder, corpus, linked and reading == NO_OPTIONS, reading)
         if not settings:
-            _require_memory_for_bm25(folder / PASSAGES)  # The corpus may have been compressed.
             index_words(folder, store, DEFAULT_ANALYZER)
         elif not ready:
             encode_passages(folder, store, settings, workers)
+            np.save(folder / HASHES, text_hashes(store))
         else:
             check_row_count(ready, store, corpus)
             check_encoder(ready, store, corpus, Encoder(settings, device="cpu"), _CHECKED_ROWS)
             _place_vectors(folder / VECTORS, ready, linked)
+        origin.save(folder)
         Manifest(len(store), store.sha256(), settings, analyzer=None if settings else DEFAULT_ANALYZER).save(folder)
     log.info("Indexed %d passages with %s in %s", len(store), encoder, out)
 
@@ -74,7 +77,8 @@ def fill_store(folder: Path, corpus: Path, linked: bool, reading: ReadOptions = 
     """A corpus that cannot be linked is copied, by the reader that takes any format and explains any fault."""
     if not (folder / OFFSETS).exists() and not (linked and corpus.is_file() and link_passages(folder, corpus)):
         log.info("Copying the passages of %s", corpus)
-        copy_passages(folder, read_corpus(corpus, reading))
+        documents = Documents(corpus, reading.encoding)
+        copy_passages(folder, documents.passages(folder) if corpus.is_dir() else read_corpus(corpus, reading))
     return PassageStore(folder)
 
 
@@ -88,9 +92,3 @@ def _place_vectors(path: Path, ready: Vectors, linked: bool) -> None:
     else:
         log.info("%s is not an IndexFlatIP, so its vectors are copied into one.", ready.path)
         ready.write_flat(path)
-
-
-def _require_memory_for_bm25(passages: Path) -> None:
-    if passages.is_file():
-        needed = _BM25_MEMORY_FACTOR * passages.stat().st_size
-        require_memory("A BM25 index of this corpus", needed, "Give an embedding model as --encoder.")

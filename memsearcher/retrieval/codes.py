@@ -29,6 +29,7 @@ _UNFINISHED = ".compact.unfinished"
 _SAVE_SECONDS = 300.0
 _TRAINING_ROWS_PER_LIST = 39  # The fewest that FAISS's k-means asks for.
 _PART_DIMS, _PART_BITS = 3, 4
+MIN_ROWS = 2**_PART_BITS
 _STRETCH = 0.35  # The power of a direction's mean square. 0.5 would suit queries unrelated to their results.
 
 
@@ -52,6 +53,11 @@ def write_codes(folder: Path, vectors: FlatVectors) -> None:
         unfinished.replace(folder / CODES)
 
 
+def discard_codes(folder: Path) -> None:
+    for name in (CODES, _UNFINISHED):
+        (folder / name).unlink(missing_ok=True)
+
+
 def read_codes(path: Path, flags: int = 0) -> Any:
     try:
         return faiss.read_index(str(path), flags)
@@ -65,7 +71,7 @@ def lists_of(codes: Any) -> Any:
 
 
 def _trained(vectors: FlatVectors) -> Any:
-    if vectors.num_rows < 2**_PART_BITS:
+    if vectors.num_rows < MIN_ROWS:
         raise UserError(f"{vectors.num_rows} passages are too few to compress. Serve the index as it is.")
     num_lists, parts = code_shape(vectors.num_rows, vectors.dim)
     count = min(_TRAINING_ROWS_PER_LIST * num_lists + 2**_PART_BITS, vectors.num_rows)

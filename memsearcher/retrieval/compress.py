@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from memsearcher.datasets.questions import read_questions
-from memsearcher.retrieval.codes import CODES, write_codes
+from memsearcher.retrieval.codes import CODES, MIN_ROWS, write_codes
 from memsearcher.retrieval.compact import CompactIndex, recall
 from memsearcher.retrieval.encoder import Encoder
 from memsearcher.retrieval.manifest import CompactSettings, Manifest
@@ -25,18 +25,17 @@ _QUERIES, _QUERY_WORDS, _TUNING_WORDS = 1000, 12, 8
 
 def compress_index(folder: Path, questions: Path | None = None, probes: int | None = None) -> dict[str, Any]:
     """The recall is measured on queries that the tuning never sees."""
-    manifest = Manifest.load(folder)
-    if not manifest.encoder:
+    if not (encoder_settings := Manifest.load(folder).encoder):
         raise UserError(f"{folder} is a BM25 index, which has no vectors to compress. Build one with --encoder.")
-    PassageStore(folder, manifest.passages_sha256)  # Refuses passages that have changed.
-    vectors = FlatVectors(folder / VECTORS)
     with locked(folder, f"Another process is writing to {folder}. Wait for it."):
-        encoder = Encoder(manifest.encoder)
+        manifest = Manifest.load(folder)  # Again, since an update may just have ended.
+        PassageStore(folder, manifest.passages_sha256)  # Refuses passages that have changed.
+        vectors, encoder = FlatVectors(folder / VECTORS), Encoder(encoder_settings)
         queries = encoder.queries(_queries(folder, questions))
         settings = compress_vectors(folder, vectors, encoder.queries(_tuning_queries(folder)), probes)
         found = CompactIndex(folder, vectors, settings).search(queries, TOP_N)[1]
         measured = recall(found, vectors.search(queries, TOP_N)[1])
-        replace(manifest, compact=settings).save(folder)
+        replace(manifest, compact=settings, fixed_probes=probes).save(folder)
     if measured < TARGET:
         log.warning(
             "The recall is under %s. For more, run this again with --probes (nprobe) above %d.", TARGET, settings.probes
@@ -46,6 +45,16 @@ def compress_index(folder: Path, questions: Path | None = None, probes: int | No
         "queries": len(queries),
         "recall_at_5": round(measured, 4),
     }
+
+
+def compress_again(folder: Path, manifest: Manifest) -> Manifest:
+    """For an update's new vectors, with the `--probes` that the last compression was given."""
+    assert manifest.encoder
+    if (vectors := FlatVectors(folder / VECTORS)).num_rows < MIN_ROWS:
+        log.warning("%d passages are too few to compress, so the index is searched exactly.", vectors.num_rows)
+        return replace(manifest, compact=None, fixed_probes=None)
+    texts = Encoder(manifest.encoder).queries(_tuning_queries(folder))
+    return replace(manifest, compact=compress_vectors(folder, vectors, texts, manifest.fixed_probes))
 
 
 def compress_vectors(folder: Path, vectors: FlatVectors, texts: Matrix | None, probes: int | None) -> CompactSettings:

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -21,22 +21,25 @@ _CHUNK_ROWS = 512
 Encode = Callable[[Iterator[list[str]]], Iterator[Matrix]]  # From chunks of texts to their vectors, in order.
 
 
-def encode_passages(folder: Path, store: PassageStore, settings: EncoderSettings, workers: int | None) -> None:
-    """Whole chunks that the file has already are kept."""
+def encode_passages(
+    folder: Path, store: PassageStore, settings: EncoderSettings, workers: int | None, rows: Sequence[int] = ()
+) -> None:
+    """Those in `rows`, or else all. Whole chunks that the file has already are kept."""
     from transformers import AutoConfig
 
     dim = AutoConfig.from_pretrained(model_folder(settings.model)).hidden_size
-    header = flat_header(len(store), dim)
+    rows = rows or range(len(store))
+    header = flat_header(len(rows), dim)
     with ExitStack() as stack, (folder / VECTORS).open("ab") as file:
         done = max(file.tell() - len(header), 0) // (4 * dim * _CHUNK_ROWS) * _CHUNK_ROWS
         file.truncate(len(header) + 4 * dim * done if done else 0)
         file.write(b"" if done else header)
-        require_space(folder, 4 * dim * (len(store) - done))
+        require_space(folder, 4 * dim * (len(rows) - done))
 
         encode = _on_workers(settings, workers, stack) if workers else _here(settings)
-        starts = range(done, len(store), _CHUNK_ROWS)
-        chunks = ([store[row].contents for row in range(s, min(s + _CHUNK_ROWS, len(store)))] for s in starts)
-        progress = Progress("Encoding passages", len(store), done)
+        starts = range(done, len(rows), _CHUNK_ROWS)
+        chunks = ([store[row].contents for row in rows[start : start + _CHUNK_ROWS]] for start in starts)
+        progress = Progress("Encoding passages", len(rows), done)
         for vectors in encode(chunks):
             file.write(vectors.tobytes())
             file.flush()

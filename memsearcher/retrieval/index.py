@@ -38,7 +38,19 @@ class Index:
     """One thread at a time may rank, and one may read the store."""
 
     def __init__(self, folder: Path, options: SearchOptions | None = None) -> None:
-        manifest, options = Manifest.load(folder), options or SearchOptions()
+        """The files stay open, so it goes on as it is after an update. If one ends while it opens, it starts over."""
+        while True:
+            manifest = Manifest.load(folder)
+            try:
+                self._open(folder, manifest, options or SearchOptions())
+            except (UserError, OSError):
+                if Manifest.load(folder) == manifest:
+                    raise
+            else:
+                if Manifest.load(folder) == manifest:
+                    return
+
+    def _open(self, folder: Path, manifest: Manifest, options: SearchOptions) -> None:
         if options.exact or options.gpus:
             manifest = replace(manifest, compact=None)
         self.store = PassageStore(folder, manifest.passages_sha256)

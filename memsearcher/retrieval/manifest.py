@@ -6,7 +6,7 @@ from typing import Any
 
 from memsearcher.retrieval.encoder_settings import EncoderSettings
 from memsearcher.utils.errors import UserError
-from memsearcher.utils.files import read_record, write_record
+from memsearcher.utils.files import finish_replacing, read_record, write_record
 
 MANIFEST = "index.json"
 
@@ -27,17 +27,20 @@ class Manifest:
     encoder: EncoderSettings | None  # None for BM25.
     compact: CompactSettings | None = None
     analyzer: str | None = None  # BM25's. Indexes from before there was a choice name none.
+    fixed_probes: int | None = None  # `index compress --probes`, for updates.
 
     def describe(self) -> dict[str, Any]:
-        """As stored, as `/health` tells it, and as results record it. They compare it when they resume."""
+        """As `/health` tells it, and as results record it. They compare it when they resume."""
         fields = {name: value for name, value in asdict(self).items() if value or name != "analyzer"}
+        del fields["fixed_probes"]
         return {"kind": "compact" if self.compact else "flat" if self.encoder else "bm25", **fields}
 
     def save(self, folder: Path) -> None:
-        write_record(folder / MANIFEST, self.describe())
+        write_record(folder / MANIFEST, self.describe() | {"fixed_probes": self.fixed_probes})
 
     @classmethod
     def load(cls, folder: Path) -> "Manifest":
+        finish_replacing(folder)
         if not (folder / MANIFEST).is_file():
             raise UserError(
                 f"{folder} is not an index folder: it has no {MANIFEST}. "
@@ -47,6 +50,7 @@ class Manifest:
         try:
             encoder = fields["encoder"] and EncoderSettings(**fields["encoder"])
             compact = fields.get("compact") and CompactSettings(**fields["compact"])
-            return cls(fields["num_passages"], fields["passages_sha256"], encoder, compact, fields.get("analyzer"))
+            later = fields.get("analyzer"), fields.get("fixed_probes")
+            return cls(fields["num_passages"], fields["passages_sha256"], encoder, compact, *later)
         except (KeyError, TypeError) as error:
             raise UserError(f"{folder / MANIFEST} is damaged ({error}). Build the index again.") from error

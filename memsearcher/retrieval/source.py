@@ -32,6 +32,10 @@ def is_current(folder: Path, corpus: Path) -> bool:
     return untouched or all(old == new for old, new in itertools.zip_longest(PassageStore(folder), read_corpus(corpus)))
 
 
+def belongs_to_run(folder: Path) -> bool:
+    return (folder / _SOURCE).is_file()
+
+
 def ensure_index(corpus: Path, folder: Path, encoder: str, vectors: Path | None) -> None:
     """Build it, unless it is current."""
     if is_current(folder, corpus):

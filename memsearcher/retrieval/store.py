@@ -57,7 +57,7 @@ class PassageStore:
         return (self[row] for row in range(len(self)))
 
     def _changed(self) -> UserError:
-        return UserError(f"{self._file.path} has changed since it was indexed. Restore it, or build the index again.")
+        return UserError(f"{self._file.path} has changed since it was indexed. Restore it, or run `index update`.")
 
 
 def copy_passages(folder: Path, passages: Iterable[Passage]) -> None:

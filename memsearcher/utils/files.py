@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from memsearcher.utils.errors import UserError
 
 FORMAT_VERSION = 1
 
+_STAGED, _COMMITTED = ".update.partial", ".update.whole"
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # Or a checkout's.
 
@@ -112,6 +113,36 @@ def new_folder(path: Path, inputs: Mapping[str, Any]) -> Iterator[Path]:
         finally:
             if not inner.exists() or not any(inner.iterdir()):
                 shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def replacing_files(folder: Path) -> Iterator[Path]:
+    """A scratch folder whose files replace those of `folder`, all or none. The caller holds the folder's lock.
+
+    One rename commits them. Readers call `finish_replacing` first, so a kill after it cannot show them a mixture.
+    """
+    finish_replacing(folder)
+    shutil.rmtree(staged := folder / _STAGED, ignore_errors=True)
+    staged.mkdir()
+    try:
+        yield staged
+        flush_to_disk(*(path for path in staged.rglob("*") if not path.is_symlink()), staged)
+        staged.replace(folder / _COMMITTED)
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+    flush_to_disk(folder)
+    finish_replacing(folder)
+
+
+def finish_replacing(folder: Path) -> None:
+    """Move committed files into place. Any number of processes may do so at once."""
+    for parent, _, names in os.walk(committed := folder / _COMMITTED, topdown=False):
+        (target := folder / Path(parent).relative_to(committed)).mkdir(exist_ok=True)
+        for name in names:
+            with suppress(FileNotFoundError):
+                Path(parent, name).replace(target / name)
+        with suppress(OSError):
+            Path(parent).rmdir()
 
 
 def visible_files(folder: Path) -> list[Path]:

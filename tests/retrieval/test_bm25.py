@@ -1,6 +1,9 @@
 import json
+import random
 import shutil
+import tracemalloc
 
+import bm25s
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,6 +13,7 @@ from memsearcher.retrieval.analyzers import multilingual
 from memsearcher.retrieval.build import build_index
 from memsearcher.retrieval.index import Index
 from memsearcher.retrieval.manifest import Manifest
+from memsearcher.retrieval.postings import write_postings
 
 # A passage, and the queries that find it alone.
 FOUND_BY = {
@@ -58,6 +62,35 @@ def test_the_query_s_own_accents_rank_first(tmp_path):
 @given(st.text("".join(FOUND_BY) + "\u200c\u200b\ufe0f\u3099\uff9e_ "))
 def test_a_text_has_every_term_that_it_has_as_a_query(text):
     assert {*multilingual(text, True)} <= {*multilingual(text, False)} - {""}
+
+
+def random_passages(count):
+    rng, words = random.Random(0), [f"w{number}" for number in range(200)]
+    return (rng.choices(words, [1 / rank for rank in range(1, 201)], k=rng.randrange(60)) for _ in range(count))
+
+
+@pytest.mark.parametrize("run_length", [20, 1000, 2**19])
+def test_the_scores_are_those_of_bm25s_to_the_last_bit(tmp_path, monkeypatch, run_length):
+    monkeypatch.setattr("memsearcher.retrieval.postings._RUN_LENGTH", run_length)
+    write_postings(tmp_path / "bm25", passages := [[], *random_passages(100), []])
+    ours, theirs = bm25s.BM25.load(tmp_path / "bm25"), bm25s.BM25()
+    theirs.index(passages, show_progress=False)
+    for query in ([word] for word in theirs.vocab_dict if word):
+        assert ours.get_scores(query).tobytes() == theirs.get_scores(query).tobytes()
+
+
+def test_ten_times_the_passages_are_indexed_in_about_the_same_memory(tmp_path, monkeypatch):
+    def peak(count):
+        passages = list(random_passages(count))
+        tracemalloc.start()
+        try:
+            write_postings(tmp_path / str(count), passages)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    monkeypatch.setattr("memsearcher.retrieval.postings._RUN_LENGTH", 4096)
+    assert peak(4000) < 1.5 * peak(400)
 
 
 def test_a_stored_index_keeps_its_rule_and_its_description():

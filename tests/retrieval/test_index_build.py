@@ -211,10 +211,9 @@ def test_vectors_that_are_not_of_unit_length_are_refused(tmp_path, cli, build, f
     assert "Row 0 of" in cli(*build("other"), "--vectors", tmp_path / "flat").refusal()
 
 
-def test_a_corpus_too_large_for_bm25_is_refused_before_it_is_copied(tmp_path, cli, monkeypatch):
-    monkeypatch.setattr("memsearcher.retrieval.checks.memory_bytes", lambda: 1000)
-    assert "--encoder" in cli("index", "build", write_corpus(tmp_path / "c"), "--out", tmp_path / "index").refusal()
-    assert len(list(tmp_path.iterdir())) == 1
+def test_a_bm25_index_too_large_to_search_here_is_refused(index, cli, monkeypatch):
+    monkeypatch.setattr("memsearcher.retrieval.checks.memory_bytes", lambda: 100)
+    assert "GB of memory" in cli("index", "search", index, "Oslo").refusal()
 
 
 def test_texts_are_batched_with_little_padding():

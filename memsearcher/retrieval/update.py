@@ -1,0 +1,174 @@
+"""`index update`: make an index what a new build of its corpus would be, converting and encoding only what changed."""
+
+import logging
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from memsearcher.datasets.columns import NO_OPTIONS, ReadOptions
+from memsearcher.retrieval.analyzers import ANALYZERS, DEFAULT_ANALYZER
+from memsearcher.retrieval.bm25 import index_words
+from memsearcher.retrieval.build import fill_store
+from memsearcher.retrieval.checks import check_encoder
+from memsearcher.retrieval.codes import discard_codes
+from memsearcher.retrieval.compress import compress_again
+from memsearcher.retrieval.encoder import Encoder
+from memsearcher.retrieval.encoder_settings import EncoderSettings
+from memsearcher.retrieval.encoding import encode_passages
+from memsearcher.retrieval.manifest import Manifest
+from memsearcher.retrieval.origin import FILES, Documents, Origin
+from memsearcher.retrieval.reuse import HASHES, forget_encoded, reuse_vectors
+from memsearcher.retrieval.source import belongs_to_run
+from memsearcher.retrieval.store import OFFSETS, PASSAGES, PassageStore, copy_passages
+from memsearcher.retrieval.vectors import VECTORS, FlatVectors
+from memsearcher.utils.errors import UserError
+from memsearcher.utils.files import locked, replacing_files
+from memsearcher.utils.hub import model_folder, weights_fingerprint
+
+log = logging.getLogger(__name__)
+
+_CHANGES = ("added", "changed", "renamed", "removed", "unchanged", "unreadable")
+_CHECKED_ROWS = 16
+
+
+def update_index(
+    folder: Path, corpus: Path | None = None, reading: ReadOptions = NO_OPTIONS, workers: int | None = None
+) -> dict[str, int]:
+    """`corpus` and the fields set in `reading` overrule what the index records. Gives counts of files and passages."""
+    Manifest.load(folder)  # Before the lock makes a folder.
+    if belongs_to_run(folder):
+        raise UserError(
+            f"{folder} is a training run's own index, which `train` builds again when its corpus changes. "
+            "For one to update, run `memsearcher index build`."
+        )
+    with locked(folder, f"Another process is writing to {folder}. Wait for it."):
+        update = _Update(folder, corpus, reading, workers)
+        update.run()
+    return {name: update.counts[name] for name in (*_CHANGES, "passages", "encoded")}
+
+
+class _Update:
+    def __init__(self, folder: Path, corpus: Path | None, reading: ReadOptions, workers: int | None) -> None:
+        self.counts = Counter[str]()
+        self._folder, self._workers = folder, workers
+        self._manifest, self._before = Manifest.load(folder), Origin.load(folder)
+        if self._before:
+            given = {name: value for name, value in asdict(reading).items() if value is not None}
+            corpus, reading = corpus or self._before.corpus, replace(self._before.reading, **given)
+        if not corpus:
+            raise UserError(
+                f"{folder} does not record the corpus that it was built from. Name that once, with "
+                f"`{self._naming_command()}`, or build the index again with `{self._build_command('CORPUS', reading)}`."
+            )
+        self._origin = Origin.of(corpus, reading, self._before and self._before.weights)
+
+    def run(self) -> None:
+        folder, manifest, origin = self._folder, self._manifest, self._origin
+        self._require_corpus()
+        if origin.corpus_version and origin == self._before:
+            PassageStore(folder, manifest.passages_sha256)
+            self.counts.update(unchanged=1, passages=manifest.num_passages)
+            return log.info("%s is up to date with %s.", folder, origin.corpus)
+        self._require_old_passages()
+        if not manifest.compact:
+            discard_codes(folder)  # An unfinished compression would go on with other rows.
+        with replacing_files(folder) as new:
+            store = self._read(new)
+            self._require_corpus()  # Its disk may have gone meanwhile.
+            analyzer = manifest.analyzer if manifest.encoder else DEFAULT_ANALYZER
+            updated = replace(manifest, num_passages=len(store), passages_sha256=store.sha256(), analyzer=analyzer)
+            if updated != manifest:
+                (updated := self._index(new, store, updated)).save(new)
+            elif not (folder / PASSAGES).is_symlink():
+                for name in (PASSAGES, OFFSETS):
+                    (new / name).unlink()
+            self._origin.save(new)
+        forget_encoded(folder)
+        if not updated.compact:
+            discard_codes(folder)
+        self.counts["passages"] = len(store)
+        if origin.corpus.is_file():
+            self.counts["unchanged" if updated == manifest else "changed"] = 1
+        if updated == manifest:
+            return log.info("%s is up to date with %s.", folder, origin.corpus)
+        log.info("Updated %s from %s. A running server keeps the old index until it restarts.", folder, origin.corpus)
+
+    def _read(self, new: Path) -> PassageStore:
+        origin, before = self._origin, self._before
+        if not origin.corpus.is_dir():
+            if (self._folder / FILES).exists():
+                raise UserError(
+                    f"{self._folder} was built from a folder, and {origin.corpus} is a file. Give a folder."
+                )
+            linked = (self._folder / PASSAGES).is_symlink() and origin.reading == NO_OPTIONS
+            return fill_store(new, origin.corpus, linked, origin.reading)
+        same_reader = before and (before.reading, before.release) == (origin.reading, origin.release)
+        documents = Documents(origin.corpus, origin.reading.encoding, self._folder, read_all=not same_reader)
+        copy_passages(new, documents.passages(new))
+        self.counts.update(documents.changes)
+        return PassageStore(new)
+
+    def _index(self, new: Path, store: PassageStore, manifest: Manifest) -> Manifest:
+        if not (settings := manifest.encoder):
+            index_words(new, store, DEFAULT_ANALYZER)
+            return manifest
+
+        def encode(out: Path, rows: Sequence[int]) -> None:
+            local = self._same_encoder(settings)  # Workers on other nodes find the model by its name.
+            encode_passages(out, store, settings if self._workers else local, self._workers, rows)
+
+        self.counts["encoded"] = reuse_vectors(self._folder, new, encode)
+        return compress_again(new, manifest) if manifest.compact else manifest
+
+    def _same_encoder(self, settings: EncoderSettings) -> EncoderSettings:
+        """With the model's folder for its name. Vectors of two models must not be mixed."""
+        local = replace(settings, model=str(model_folder(settings.model)))
+        weights, origin = weights_fingerprint(Path(local.model)), self._origin
+        if origin.weights not in (None, weights):
+            raise self._refusal(f"The weights of {settings.model} have changed since {self._folder} was built.")
+        if not origin.weights:
+            vectors, store = FlatVectors(self._folder / VECTORS), PassageStore(self._folder)
+            try:
+                check_encoder(vectors, store, self._folder / PASSAGES, Encoder(local, device="cpu"), _CHECKED_ROWS)
+            except UserError as error:
+                raise self._refusal(str(error).partition(". ")[0] + ".") from error
+            self._origin = replace(origin, weights=weights)
+        return local
+
+    def _require_corpus(self) -> None:
+        corpus = self._origin.corpus
+        if not corpus.exists() or (corpus.is_dir() and not any(corpus.iterdir())):
+            raise UserError(
+                f"{corpus} is {'empty' if corpus.exists() else 'gone'}, so the index is left as it is. "
+                f"If the corpus has moved, run `{self._naming_command()}`."
+            )
+
+    def _require_old_passages(self) -> None:
+        """Only a folder's passages are kept, and only without stored hashes do the old texts identify the vectors."""
+        folder, manifest = self._folder, self._manifest
+        if manifest.analyzer not in ANALYZERS:
+            raise UserError(f"{folder} has the analyzer {manifest.analyzer}, which this release lacks. Upgrade it.")
+        if not (folder / PASSAGES).is_symlink() or (manifest.encoder and not (folder / HASHES).exists()):
+            try:
+                PassageStore(folder, manifest.passages_sha256)
+            except (UserError, FileNotFoundError) as error:
+                raise self._refusal(f"{folder / PASSAGES} no longer holds the passages that were indexed.") from error
+
+    def _refusal(self, cause: str) -> UserError:
+        command = self._build_command(str(self._origin.corpus), self._origin.reading)
+        return UserError(f"{cause} It cannot be updated. Build it again with `{command}`.")
+
+    def _naming_command(self) -> str:
+        return shlex.join(["memsearcher", "index", "update", str(self._folder), "--corpus", "CORPUS"])
+
+    def _build_command(self, corpus: str, reading: ReadOptions) -> str:
+        flags, encoder = asdict(reading), self._manifest.encoder
+        if encoder:
+            flags |= {"encoder": encoder.model, "pooling": encoder.pooling}
+            flags |= {"query_prefix": encoder.query_prefix, "passage_prefix": encoder.passage_prefix}
+        words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value is not None]
+        out = f"{self._folder.resolve()}-new"
+        command = shlex.join(["memsearcher", "index", "build", corpus, "--out", out, *words])
+        return command + f" && {shlex.join(['memsearcher', 'index', 'compress', out])}" * bool(self._manifest.compact)
