@@ -1,5 +1,6 @@
 """An embedding model: a prefix, pooling over the tokens, and L2 normalisation."""
 
+import gc
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,8 +17,21 @@ _PASS_TOKENS = {"cpu": 64, "cuda": 4096}
 _MAX_BATCH_TOKENS = {"cpu": 2048, "cuda": 16_384}
 
 
+def import_transformers() -> None:
+    """Without the garbage collector's passes over all that it creates, which take over a quarter of a short command."""
+    if "transformers" in sys.modules or not gc.isenabled():
+        return
+    gc.disable()
+    try:
+        from transformers import AutoTokenizer, PreTrainedModel  # noqa: F401
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 class Encoder:
     def __init__(self, settings: EncoderSettings, precision: str = "float32", device: str | None = None) -> None:
+        import_transformers()
         import torch
         from safetensors import SafetensorError
         from transformers import AutoModel, AutoTokenizer

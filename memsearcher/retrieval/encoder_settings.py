@@ -42,13 +42,19 @@ class _Prompts(BaseModel):
     prompts: dict[str, str | None] | None = None
     default_prompt_name: str | None = None
 
-    def first(self, *names: str) -> str:
+    def prefixes(self) -> tuple[str, str]:
+        """Of queries and passages. Both are saved as empty if neither was given, and then the default stands."""
         prompts = self.prompts or {}
-        return next(filter(None, map(prompts.get, (*names, self.default_prompt_name or ""))), "")
+        default = prompts.get(self.default_prompt_name or "") or ""
+        roles = ("query", "search_query"), ("document", "passage", "corpus", "search_document")
+        stated = [[prompts[name] for name in names if name in prompts] for names in roles]
+        query, passage = (next(filter(None, own), "") if own else default for own in stated)
+        return (query, passage) if any(map(any, stated)) else (default, default)
 
 
 class _Length(BaseModel):
     max_seq_length: PositiveInt | None = None
+    model_max_length: float | None = None  # The tokenizer's, where newer releases save it.
 
 
 def encoder_settings(name: str, **given: Any) -> EncoderSettings:
@@ -58,15 +64,16 @@ def encoder_settings(name: str, **given: Any) -> EncoderSettings:
     pooling = given.get("pooling") or _pooling(pooling_file)
     settings = EncoderSettings(str(folder) if Path(name).is_dir() else name, pooling=pooling)
 
-    prompts = _read(folder / _PROMPTS, _Prompts, _Prompts())
-    query = prompts.first("query", "search_query")
-    passage = prompts.first("document", "passage", "corpus", "search_document")
+    query, passage = _read(folder / _PROMPTS, _Prompts, _Prompts()).prefixes()
     # E5's files do not state its prefixes, and a copy of it may have any name.
     may_be_e5 = re.search(r"(?i)(\b|_)e5(\b|_)", Path(name).name) or not (folder / _PROMPTS).exists()
     if query or passage or not (may_be_e5 and pooling == "mean"):
         settings = replace(settings, query_prefix=query, passage_prefix=passage)
-    if most := _read(folder / "sentence_bert_config.json", _Length, _Length()).max_seq_length:
-        given = {key: min(getattr(settings, key), most) for key in ("query_tokens", "passage_tokens")} | given
+    own, tokenizer = (
+        _read(folder / f"{part}_config.json", _Length, _Length()) for part in ("sentence_bert", "tokenizer")
+    )
+    if most := own.max_seq_length or tokenizer.model_max_length:
+        given = {key: int(min(getattr(settings, key), most)) for key in ("query_tokens", "passage_tokens")} | given
     settings = replace(settings, **given)
 
     has_prefix = settings.query_prefix or settings.passage_prefix

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from memsearcher.retrieval.encoder import Encoder
+from memsearcher.retrieval.encoder import Encoder, import_transformers
 from memsearcher.retrieval.encoder_settings import EncoderSettings
 from memsearcher.retrieval.store import PassageStore
 from memsearcher.retrieval.vectors import VECTORS, Matrix, flat_header
@@ -25,6 +25,7 @@ def encode_passages(
     folder: Path, store: PassageStore, settings: EncoderSettings, workers: int | None, rows: Sequence[int] = ()
 ) -> None:
     """Those in `rows`, or else all. Whole chunks that the file has already are kept."""
+    import_transformers()
     from transformers import AutoConfig
 
     dim = AutoConfig.from_pretrained(model_folder(settings.model)).hidden_size

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from support.commands import ROOT
 from support.retrieval import write_encoder, write_nonsense
 from support.world import PASSAGES, write_corpus
 from transformers import AutoModel, AutoTokenizer
@@ -19,6 +20,7 @@ from memsearcher.retrieval.index import Index
 from memsearcher.retrieval.manifest import Manifest
 
 POOLING, PROMPTS, E5 = "1_Pooling/config.json", "config_sentence_transformers.json", ("query: ", "passage: ")
+RECORDED = json.loads((ROOT / "tests/retrieval/sentence_transformers_vectors.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +60,18 @@ def test_an_encoder_s_own_pooling_and_prompts_are_used(tmp_path, made, family, c
     for prefix, vectors in (("Find: ", encoder.queries(texts)), ("", encoder.passages(texts))):
         alone = [pool(model(**tokenizer(prefix + text, return_tensors="pt")).last_hidden_state[0]) for text in texts]
         np.testing.assert_allclose(vectors, torch.nn.functional.normalize(torch.stack(alone)), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", [*RECORDED["cases"], pytest.param("real", marks=pytest.mark.slow)])
+def test_the_vectors_are_those_of_sentence_transformers(tmp_path, name):
+    """make_sentence_transformers_vectors.py recorded them, with the files that it saved for a tiny encoder."""
+    case, tiny = RECORDED["cases"].get(name) or RECORDED[name], ROOT / "tests/stored/second/encoder"
+    if files := case.get("files"):
+        tokenizer = json.loads((tiny / "tokenizer.json").read_text()) | files["tokenizer.json"]
+        with_files(tiny, tmp_path / "encoder", files | {"tokenizer.json": tokenizer})
+    encoder = Encoder(encoder_settings(case.get("name") or str(tmp_path / "encoder")))
+    np.testing.assert_allclose(encoder.queries(RECORDED["texts"])[:, :12], case["queries"], atol=1e-5)
+    np.testing.assert_allclose(encoder.passages(RECORDED["texts"])[:, :12], case["passages"], atol=1e-5)
 
 
 @pytest.mark.parametrize(
