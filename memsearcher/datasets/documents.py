@@ -1,92 +1,96 @@
-"""A folder of text and Markdown files, cut into passages of about wiki-18's size."""
+"""A folder of documents as passages, with a report of the files that were skipped."""
 
 import logging
-import re
-import textwrap
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from memsearcher.agent.trajectory import Passage
-from memsearcher.datasets.formats.text import read_lines
+from memsearcher.datasets.chunking import Chunk, chunk_markdown, chunk_pages, chunk_text
+from memsearcher.datasets.formats import conversion
+from memsearcher.datasets.formats.text import open_bytes, read_lines
+from memsearcher.utils.citations import Citation
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.files import visible_files
 from memsearcher.utils.text import encodable
 
 log = logging.getLogger(__name__)
 
-PASSAGE_CHARS = 640  # About 100 English words, which fit the encoder's 180 tokens.
-
 _MARKDOWN = (".md", ".markdown")
-_SUFFIXES = (*_MARKDOWN, ".txt", ".rst")
-# Settings have keys in lower case. Prose between two rules is text.
-_FRONT_MATTER = re.compile(
-    r"\A---\n[a-z_][\w-]*:.*\n(?:(?:[\w-]+:|[ \t#]|- ).*\n|\n(?=[a-z_][\w-]*:|[\s#]|---))*?---\n"
-)
-_CJK = re.compile("[\u2e80-\u9fff\uac00-\ud7af]")
-_CJK_PASSAGE_CHARS = 170  # Each such character is a token.
+_SUFFIXES = (*_MARKDOWN, ".txt", ".rst", *conversion.SUFFIXES)
+_NAMED = 10  # Of the files of one unknown kind, or the pages with no text.
 
 
 def read_documents(folder: Path, encoding: str | None = None, files: Iterable[Path] | None = None) -> Iterator[Passage]:
     """The passages of `files`, or of the whole folder. A file that cannot be read is reported and skipped."""
-    for file in document_files(folder) if files is None else files:
-        try:
-            yield from read_document(folder, file, encoding)
-        except UserError as error:
-            log.warning("Skipped: %s", error)
+    try:
+        for file in document_files(folder) if files is None else files:
+            try:
+                yield from read_document(folder, file, encoding)
+            except UserError as error:
+                log.warning("Skipped: %s", error)
+    finally:
+        conversion.stop_converter()
 
 
 def document_files(folder: Path) -> list[Path]:
     """The files that will be tried, in order. Those of other kinds are reported."""
-    files = []
+    files, unknown = [], defaultdict(list)
     for file in visible_files(folder):
         if file.suffix.lower() in _SUFFIXES:
             files.append(file)
         else:
-            log.warning("Skipped: %s is of an unknown kind.", file)
+            unknown[file.suffix.lower()].append(file)
+    for others in unknown.values():
+        verb = "is" if len(others) == 1 else "are"
+        log.warning("Skipped: %s %s of an unknown kind.", _one_line(_some(others)), verb)
     if not files:
         raise UserError(f"{folder} holds no {', '.join(_SUFFIXES)} files. Give a corpus file or another folder.")
     return files
 
 
 def read_document(folder: Path, file: Path, encoding: str | None = None) -> list[Passage]:
-    """A passage never spans a heading, and its title names the document and the section."""
+    """A passage's title names the document and the section, and its id the file and the page."""
+    try:
+        chunks = _converted(file, encoding) if file.suffix.lower() in conversion.SUFFIXES else _written(file, encoding)
+        if not chunks:
+            raise UserError(f"{file} holds no text.")
+    except UserError as error:
+        raise UserError(_one_line(error)) from None
+    except OSError as error:
+        raise UserError(f"{_one_line(file)} cannot be read ({error.strerror}). Check its permissions.") from None
+    name = encodable(file.relative_to(folder).as_posix())
+    return [
+        Passage(Citation(name, page).passage_id(number), encodable(f'"{" ".join(title.split())}"\n{text}'))
+        for number, (title, text, page) in enumerate(chunks)
+    ]
+
+
+def _written(file: Path, encoding: str | None) -> list[Chunk]:
+    room = max(file.stat().st_size, conversion.MAX_UNPACKED_BYTES)
+    with open_bytes(file) as content:
+        while part := content.read(2**20):
+            if (room := room - len(part)) < 0:
+                raise UserError(f"{file} unpacks to more than {conversion.MAX_UNPACKED_BYTES:,} bytes. Split it.")
     text = "".join(read_lines(file, encoding))
-    sections = _sections(file.stem, text) if file.suffix.lower() in _MARKDOWN else [(file.stem, text)]
-    name = file.relative_to(folder).as_posix()
-    return [
-        Passage(encodable(f"{name}#{number}"), encodable(f'"{" ".join(title.split())}"\n{text}'))
-        for number, (title, text) in enumerate((title, text) for title, section in sections for text in _cut(section))
-    ]
+    return (chunk_markdown if file.suffix.lower() in _MARKDOWN else chunk_text)(file.stem, text)
 
 
-def _sections(document: str, text: str) -> list[tuple[str, str]]:
-    """A heading with nothing below it is its section's text, unless it names the document in later titles."""
-    sections: list[tuple[str, str, list[str]]] = [(document, "", [])]
-    fence = ""
-    for line in _FRONT_MATTER.sub("", text).split("\n"):
-        if mark := re.match(r"\s*(`{3,}+(?!.*`)|~~~+)", line):
-            fence = mark[1] if not fence else "" if mark[1].startswith(fence) else fence
-        if fence or not (heading := re.match(r"(#{1,6})\s+(\S.*)", line)):
-            sections[-1][2].append(line)
-            continue
-        name = heading[2].strip()
-        if len(sections) == 1 and heading[1] == "#":
-            document = name
-        sections.append((name if name == document else f"{document}: {name}", name, []))
-    return [
-        (title, "\n".join(lines).strip() or name * (name != document or len(sections) == 2))
-        for title, name, lines in sections
-    ]
+def _converted(file: Path, encoding: str | None) -> list[Chunk]:
+    pages, suffix = conversion.convert(file, encoding), file.suffix.lower()
+    if suffix == ".pdf" and (pictures := [page.number for page in pages if not page.blocks]):
+        fix = "If it is a scan, add its text with an OCR program such as OCRmyPDF."
+        if len(pictures) == len(pages):
+            raise UserError(f"{file} holds no text. {fix}")
+        where = f"page{'s' * (len(pictures) > 1)} {_some(pictures)}"
+        log.warning("Skipped in part: %s holds no text on %s. %s", _one_line(file), where, fix)
+    return list(chunk_pages(file.stem, pages, slides=suffix == ".pptx"))
 
 
-def _cut(text: str) -> list[str]:
-    """Whole sentences where they fit, and otherwise whole words."""
-    width = _CJK_PASSAGE_CHARS if 4 * len(_CJK.findall(text)) > len(text) else PASSAGE_CHARS
-    passages: list[str] = []
-    for sentence in re.split(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\n\s*\n", text):
-        for piece in textwrap.wrap(" ".join(sentence.split()), width, break_on_hyphens=False):
-            if passages and len(passages[-1]) + 1 + len(piece) <= width:
-                passages[-1] += f" {piece}"
-            else:
-                passages.append(piece)
-    return passages
+def _some(items: Sequence[object]) -> str:
+    return ", ".join(map(str, items[:_NAMED])) + f" and {len(items) - _NAMED:,} more" * (len(items) > _NAMED)
+
+
+def _one_line(message: object) -> str:
+    """A file's name must not pass for another line of the log."""
+    return str(message).replace("\n", "\\n")
