@@ -37,10 +37,7 @@ def chunk_markdown(document: str, text: str) -> list[Chunk]:
 
 def chunk_pages(document: str, pages: list[Page], slides: bool = False) -> Iterator[Chunk]:
     """A passage stays on one page, but for the end of its last sentence. A heading goes on, except among slides."""
-    headings = [block for page in pages for block in page.blocks if _is_heading(block)]
-    if headings and all(other.level > headings[0].level == 1 for other in headings[1:]):
-        document = headings[0].text if headings[0].level == 1 else document
-    name = document
+    name = document = _title([block for page in pages for block in page.blocks]) or document
     for page in pages if slides else _with_whole_sentences(pages):
         name = document if slides else name
         for heading, blocks in _under_headings(page.blocks):
@@ -72,6 +69,14 @@ def _markdown_sections(document: str, text: str) -> list[tuple[str, str]]:
 
 def _is_heading(block: Block) -> bool:
     return block.kind == "heading" and len(block.text) <= _HEADING_CHARS
+
+
+def _title(blocks: list[Block]) -> str | None:
+    """A heading near the start that ranks above all others."""
+    headings = [block for block in blocks if _is_heading(block)]
+    if not headings or (first := headings[0]).level > 1 or first not in blocks[:5]:
+        return None
+    return first.text if all(other.level > first.level for other in headings[1:]) else None
 
 
 def _under_headings(blocks: list[Block]) -> Iterator[tuple[str, list[Block]]]:

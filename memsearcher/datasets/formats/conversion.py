@@ -16,18 +16,19 @@ SUFFIXES = (".pdf", ".html", ".htm", ".docx", ".pptx")
 
 MAX_FILE_BYTES = 200_000_000
 MAX_UNPACKED_BYTES = 300_000_000
-MAX_PAGES = 5_000
+MAX_PAGES = 2_000
+MAX_HTML_DEPTH = 200
 MAX_TEXT_CHARS = 20_000_000
 MAX_MEMORY_BYTES = 1_000_000_000
 CPU_SECONDS = 10  # For any file, and as many again for each MB of it.
 
-_EXTRA_MODULES = ("liteparse", "markdown_it", "psutil", "xberg")
+_EXTRA_MODULES = ("liteparse", "markdown_it", "psutil", "selectolax", "xberg")
 
 
 class Block(NamedTuple):
     kind: Literal["heading", "paragraph", "table"]
     text: str  # A table has a line for each row.
-    level: int = 0  # A heading's, from 1.
+    level: int = 0  # A heading's, from 1. A document's title has 0.
 
 
 class Page(NamedTuple):

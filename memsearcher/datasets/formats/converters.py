@@ -7,10 +7,11 @@ A UserError here is the rest of a sentence that begins with the file's name.
 import asyncio
 import io
 import itertools
+import json
 import re
 import sys
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -19,37 +20,40 @@ import chardet
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
-from memsearcher.datasets.formats.conversion import MAX_PAGES, MAX_TEXT_CHARS, MAX_UNPACKED_BYTES, Block, Page
+from memsearcher.datasets.formats.conversion import (
+    MAX_HTML_DEPTH,
+    MAX_PAGES,
+    MAX_TEXT_CHARS,
+    MAX_UNPACKED_BYTES,
+    Block,
+    Page,
+)
 from memsearcher.utils.errors import UserError
 
 _LOCKED = "is locked with a password. Save a copy without one."
 _OFFICE = "application/vnd.openxmlformats-officedocument"
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0"  # Word and PowerPoint also wrap a locked file in their old format.
 _AROUND_THE_TEXT = (
-    *("nav", "iframe", "svg", "button", "select", "body > header", "body > footer", "a.headerlink"),
-    *(f"[role={role}]" for role in ("navigation", "banner", "contentinfo", "search")),
+    "head, script, style, noscript, template, iframe, svg, img, button, select, nav, "
+    "[hidden], [style*='display:none'], [style*='display: none'], "
+    "[role=navigation], [role=banner], [role=contentinfo], [role=search], "
+    "footer:not(main *, article *, section *, blockquote *), header:has(nav):not(:has(h1), main *, article *)"
 )
+_INLINE = "a abbr b cite code em font i ins kbd mark samp small span strong tt u var".split()
+_NOTE_MARK = re.compile(r"\[\^\d+\]")
 _MARKDOWN = MarkdownIt("js-default").disable("reference")  # With tables, and with `<b>` as text.
 
 
 def convert(file: Path, encoding: str | None) -> list[Page]:
     data = file.read_bytes()
-    match file.suffix.lower():
-        case ".pdf":
-            texts = _pdf(data)
-        case ".pptx":
-            slides = _office(data, "presentationml.presentation").pages or []
-            texts = {slide.page_number: f"{slide.content}\n\n{_escaped(slide.speaker_notes or '')}" for slide in slides}
-        case ".docx":
-            texts = {None: _docx(data)}
-        case _:
-            texts = {None: _html(data, encoding)}
-    if sum(map(len, texts.values())) > MAX_TEXT_CHARS:
+    reader = {".pdf": _pdf, ".docx": _docx, ".pptx": _pptx}.get(file.suffix.lower())
+    pages = reader(data) if reader else _html(data, encoding)
+    if sum(len(block.text) for page in pages for block in page.blocks) > MAX_TEXT_CHARS:
         raise UserError(f"holds more than {MAX_TEXT_CHARS:,} characters. Split it.")
-    return [Page(number, list(_blocks(text))) for number, text in texts.items()]
+    return pages
 
 
-def _pdf(data: bytes) -> dict[int | None, str]:
+def _pdf(data: bytes) -> list[Page]:
     """Without the blank pages, so that one with no text is a picture."""
     from liteparse import LiteParse
 
@@ -60,47 +64,92 @@ def _pdf(data: bytes) -> dict[int | None, str]:
     if LiteParse(max_pages=1, **options).parse(data).total_pages > MAX_PAGES:
         raise UserError(f"has more than {MAX_PAGES:,} pages. Split it.")
     parser = LiteParse(max_pages=MAX_PAGES, output_format="markdown", extract_content_bounds=True, **options)
-    return {page.page_num: page.markdown for page in parser.parse(data).pages if page.content_bounds or page.text}
+    pages = [page for page in parser.parse(data).pages if page.content_bounds or page.text]
+    return [Page(page.page_num, list(_blocks(page.markdown))) for page in pages]
 
 
-def _docx(data: bytes) -> str:
-    """With no pages: they depend on the program and the fonts that show it."""
-    text, *notes = re.split(r"(?m)^\[\^\d+\]:\s*", _office(data, "wordprocessingml.document").content)
-    return "\n\n".join([re.sub(r"\[\^\d+\]", "", text), *["###### Footnotes"] * bool(notes), *notes])
+def _docx(data: bytes) -> list[Page]:
+    """With no pages, which depend on the program that shows it. Not from Markdown, where `2*3*4` would become 234."""
+    body, notes = list[Block](), list[Block]()
+    for node in _office(data, "wordprocessingml.document", "plain").document.nodes:
+        content = json.loads(str(node.content))
+        if str(node.content_layer) in ("header", "footer") or content["node_type"] == "comment":
+            continue
+        text = _tidy(_NOTE_MARK.sub("", content.get("text") or ""))
+        if content["node_type"] == "table":
+            rows = itertools.groupby(content["grid"]["cells"], lambda cell: cell["row"])
+            body.append(_table([_NOTE_MARK.sub("", cell["content"]) for cell in row] for _, row in rows))
+        elif text and content["node_type"] in ("title", "heading"):
+            body.append(Block("heading", text, content.get("level", 0)))
+        elif text:
+            (notes if content["node_type"] == "footnote" else body).append(Block("paragraph", text))
+    return [Page(None, [*body, *[Block("heading", "Footnotes", 2)] * bool(notes), *notes])]
 
 
-def _office(data: bytes, kind: str) -> Any:
+def _pptx(data: bytes) -> list[Page]:
+    """Only the Markdown tells a title from the rest, and only the plain text is exact."""
+    pages = []
+    plain, marked = (_office(data, "presentationml.presentation", form).pages or [] for form in ("plain", "markdown"))
+    for slide, twin in zip(plain, marked, strict=True):
+        titles = [block for block in _blocks(twin.content) if block.kind == "heading"][:1]
+        blocks = titles.copy()
+        lines = f"{slide.content}\n\n{slide.speaker_notes or ''}".split("\n")
+        for have_cells, group in itertools.groupby(lines, lambda line: "\t" in line):
+            if have_cells:
+                blocks.append(_table(line.split("\t") for line in group))
+            else:
+                texts = [text for text in map(_tidy, group) if text and text not in (title.text for title in titles)]
+                blocks += [Block("paragraph", text) for text in texts]
+        pages.append(Page(slide.page_number, blocks))
+    return pages
+
+
+def _office(data: bytes, kind: str, form: str) -> Any:
     if data.startswith(_OLD_OFFICE):
         raise UserError("is locked with a password, or is in Office's old format. Save a copy that is neither.")
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED_BYTES:
             raise UserError(f"unpacks to more than {MAX_UNPACKED_BYTES:,} bytes. Split it.")
-    return _extract(data, f"{_OFFICE}.{kind}")
+    return _extract(data, f"{_OFFICE}.{kind}", form)
 
 
-def _html(data: bytes, encoding: str | None) -> str:
+def _html(data: bytes, encoding: str | None) -> list[Page]:
+    """Parsed as a browser does first: xberg nests tags that are not closed, and silently drops what lies too deep."""
+    from selectolax.lexbor import LexborHTMLParser
+
     found = encoding or chardet.detect(data, max_bytes=len(data) + 1, prefer_superset=True)["encoding"]
     try:
         text = data.decode(found or "utf-8")
     except UnicodeError:
         raise UserError(f"is not {found or 'text'}. Give the right --encoding.") from None
-    return str(_extract(text.lstrip("\ufeff").encode() or b" ", "text/html").content)
+    for part in (text[:50_000], text):  # The start alone first, as the time grows with the square of the depth.
+        if (tree := LexborHTMLParser(part.lstrip("\ufeff"))).css_first("* > " * MAX_HTML_DEPTH + "*"):
+            raise UserError(f"is nested more than {MAX_HTML_DEPTH} levels deep. Print it to a PDF.")
+    for node in reversed(tree.css(_AROUND_THE_TEXT)):  # Inner ones first: an outer one takes them with it.
+        node.decompose()
+    for node in tree.css(":is(h1, h2, h3, h4, h5, h6, dt) a[href*='#']"):
+        if node.text().strip() in ("#", "¶", "§"):
+            node.decompose()
+    for node in tree.css("sup, :is(td, th) :is(dt, dd, li, div, p)"):  # Or 10³ would be 103, and cells' words joined.
+        node.insert_before("^" if node.tag == "sup" else " ")
+    tree.unwrap_tags(_INLINE)  # xberg loses some of the spaces beside them.
+    return [Page(None, list(_blocks(_extract((tree.html or "").encode(), "text/html", "markdown").content)))]
 
 
-def _extract(data: bytes, mime_type: str) -> Any:
+def _extract(data: bytes, mime_type: str, form: str) -> Any:
     import xberg
 
     html = xberg.ConversionOptions(
-        exclude_selectors=list(_AROUND_THE_TEXT),
+        max_depth=2 * MAX_HTML_DEPTH,
         preprocessing=xberg.PreprocessingOptions(remove_forms=False),  # Some sites wrap each whole page in one.
         extract_metadata=False,
-        skip_images=True,
         escape_asterisks=True,
         escape_underscores=True,
         escape_misc=True,
     )
     config = xberg.ExtractionConfig(
-        output_format="markdown",
+        output_format=form,
+        include_document_structure=form == "plain",
         pages=xberg.PageConfig(extract_pages=True),
         html_options=html,
         security_limits=xberg.SecurityLimits(max_compression_ratio=2000, max_table_cells=1_000_000),
@@ -111,10 +160,6 @@ def _extract(data: bytes, mime_type: str) -> Any:
     )
     source = xberg.ExtractInput(kind="bytes", bytes=data, mime_type=mime_type)
     return asyncio.run(xberg.extract(source, config)).results[0]
-
-
-def _escaped(text: str) -> str:
-    return re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", text)
 
 
 def _blocks(markdown: str) -> Iterator[Block]:
@@ -129,7 +174,7 @@ def _blocks(markdown: str) -> Iterator[Block]:
         elif before.type in ("th_open", "td_open"):
             rows[-1].append(text)
         elif token.type == "table_close":
-            yield Block("table", "\n".join(" | ".join(row).rstrip("| ") for row in rows if any(row)))
+            yield _table(rows)
             rows = []
         elif text and before.type == "heading_open":
             yield Block("heading", text, int(before.tag[1]))
@@ -141,7 +186,15 @@ def _blocks(markdown: str) -> Iterator[Block]:
 def _plain(inline: Token) -> str:
     """Without emphasis, pictures and the addresses of links."""
     parts = [" " if part.tag == "br" else part.content for part in inline.children or () if part.type != "image"]
-    return " ".join("".join(parts).replace("\u00ad", "").split())
+    return _tidy("".join(parts))
+
+
+def _table(rows: Iterable[list[str]]) -> Block:
+    return Block("table", "\n".join(" | ".join(map(_tidy, row)).rstrip("| ") for row in rows if any(row)))
+
+
+def _tidy(text: str) -> str:
+    return " ".join(text.replace("\u00ad", "").split())
 
 
 def _serve(connection: Connection) -> None:
