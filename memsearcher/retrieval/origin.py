@@ -6,6 +6,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from memsearcher import __version__
 from memsearcher.agent.trajectory import Passage
 from memsearcher.datasets.columns import NO_OPTIONS, ReadOptions
 from memsearcher.datasets.documents import document_files, read_document
+from memsearcher.datasets.formats.conversion import stop_converter
 from memsearcher.retrieval.store import PassageStore
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.files import json_line, read_record, write_record
@@ -76,7 +78,8 @@ class Documents:
         files, added, found = self._files(), Counter[str | None](), 0
         progress = Progress("Reading files", len(files))
         store = PassageStore(self._index) if self._index and self._known else []
-        with (out / FILES).open("w") as listing:
+        with (out / FILES).open("w") as listing, ExitStack() as stack:
+            stack.callback(stop_converter)
             for file in files:
                 known = self._known.pop(name := file.relative_to(self._corpus).as_posix(), None)
                 try:

@@ -51,7 +51,7 @@ def ensure_index(corpus: Path, folder: Path, encoder: str, vectors: Path | None)
 
 
 def _files(corpus: Path) -> list[Path]:
-    return visible_files(corpus) if corpus.is_dir() else [corpus]
+    return visible_files(corpus, quiet=True) if corpus.is_dir() else [corpus]
 
 
 def _sha256(corpus: Path) -> str:

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import logging
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from memsearcher.utils.errors import UserError
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
@@ -145,18 +148,29 @@ def finish_replacing(folder: Path) -> None:
             Path(parent).rmdir()
 
 
-def visible_files(folder: Path) -> list[Path]:
-    """At any depth, in order, without hidden files and folders."""
+def visible_files(folder: Path, quiet: bool = False) -> list[Path]:
+    """At any depth, in order, without hidden files and folders. Whatever else is left out is reported."""
+
+    def skip(path: object, reason: str) -> None:
+        if not quiet:
+            log.warning("Skipped: %s %s.", str(path).replace("\n", "\\n"), reason)
+
     files = []
-    for parent, folders, names in os.walk(folder):
+    for parent, folders, names in os.walk(folder, onerror=lambda e: skip(e.filename, f"cannot be read ({e.strerror})")):
         folders[:] = [name for name in folders if not name.startswith(".")]
-        files += [Path(parent, name) for name in names if not name.startswith(".")]
-    return sorted(filter(Path.is_file, files))
+        for link in filter(os.path.islink, (Path(parent, name) for name in folders)):
+            skip(link, "is a link to a folder, and those are not followed")
+        for path in (Path(parent, name) for name in names if not name.startswith(".")):
+            if os.path.isfile(path):  # noqa: PTH113 (Path's raises where a folder may be listed but not entered.)
+                files.append(path)
+            else:
+                skip(path, "is a broken link, a pipe or a device, or cannot be reached")
+    return sorted(files)
 
 
 def stamp(path: Path) -> list[Any]:
     """Changes when a file does, or any file in a folder, without reading it."""
-    stats = [file.stat() for file in (visible_files(path) if path.is_dir() else [path]) if file.is_file()]
+    stats = [file.stat() for file in (visible_files(path, quiet=True) if path.is_dir() else [path]) if file.is_file()]
     return [str(path.resolve()), sum(stat.st_size for stat in stats), sum(stat.st_mtime_ns for stat in stats)]
 
 

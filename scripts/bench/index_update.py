@@ -2,7 +2,7 @@
 
     python scripts/bench/index_update.py [--json]
 
-The dense index is built for a tenth of --files and for all of them, and BM25 for --files and for ten times as many.
+The dense index is built for a tenth of --files and for all of them, and BM25 for five times as many of each.
 docs/retriever.md explains the figures.
 """
 
@@ -103,7 +103,7 @@ def main() -> None:
     model_folder(arguments.encoder)  # So that no command is timed with a download in it.
 
     figures: Figures = {"files": files, "passages": files * arguments.passages}
-    kinds = {"dense": (arguments.encoder, files // 10, files), "bm25": ("bm25", files, 10 * files)}
+    kinds = {"dense": (arguments.encoder, files // 10, files), "bm25": ("bm25", files // 2, 5 * files)}
     with tempfile.TemporaryDirectory() as name:
         for kind, (encoder, *sizes) in kinds.items():
             small, large = (build_and_update(Path(name, kind, str(n)), n, arguments.passages, encoder) for n in sizes)
@@ -114,7 +114,7 @@ def main() -> None:
             update, build = (figures[f"dense_{job}_{unit}_{files}"] for job in ("update", "build"))
             figures[f"update_share_of_rebuild_{unit}"] = update / build
         figures = {key: round(value, 4) for key, value in figures.items()}
-        figures["same_hits"] = all(same_hits(Path(name, kind, str(files)), files) for kind in kinds)
+        figures["same_hits"] = all(same_hits(Path(name, kind, str(n)), n) for kind, (*_, n) in kinds.items())
     print(json.dumps(figures) if arguments.json else "\n".join(f"{key}: {own}" for key, own in figures.items()))
 
 

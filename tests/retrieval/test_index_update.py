@@ -136,6 +136,26 @@ def test_a_bad_file_is_named_stops_nothing_and_is_taken_once_mended(tmp_path, no
     assert_as_rebuilt(folder, notes)
 
 
+def test_what_the_listing_of_a_folder_leaves_out_is_named_once(tmp_path, notes, cli, monkeypatch):
+    def scandir(path):
+        if str(path).endswith("private"):
+            raise PermissionError(13, "Permission denied", path)
+        return list_folder(path)
+
+    list_folder = os.scandir
+    monkeypatch.setattr(os, "scandir", scandir)  # Root may list any folder.
+    (notes / "private").mkdir()
+    (notes / "elsewhere").symlink_to(tmp_path)
+    (notes / "lost.md").symlink_to("nowhere")
+    told = cli("index", "build", notes, "--out", tmp_path / "index").ok().err
+    reasons = (
+        "private cannot be read (Permission denied)",
+        "elsewhere is a link to a folder",
+        "lost.md is a broken link",
+    )
+    assert list(map(told.count, reasons)) == [1, 1, 1]
+
+
 @pytest.mark.parametrize("linked", [False, True])
 def test_a_corpus_file_is_followed(tmp_path, kind, linked, work):
     build_index(corpus := write_jsonl(tmp_path / "c.jsonl", ROWS[:2]), folder := tmp_path / "index", kind, None, linked)
