@@ -12,6 +12,7 @@ from support.data_files import parquet, workbook
 
 from memsearcher.datasets import selection
 from memsearcher.datasets.corpus import read_corpus
+from memsearcher.datasets.documents import read_document
 from memsearcher.datasets.formats.text import MAX_ROW_CHARS
 from memsearcher.datasets.questions import read_questions
 from memsearcher.datasets.selection import open_datasets
@@ -195,12 +196,9 @@ def test_a_guessed_encoding_is_named_however_late_it_shows(save, convert, row, e
 
 
 def test_a_line_that_no_encoding_explains_is_refused(save):
+    file = save(b"# Z\xc3\x00\xbcrich\n\nZ\xc3\xbcrich is a city. \xc3\x89mile Zola was not.\n", "a.md")
     with pytest.raises(UserError, match=r"line 1 is not .* --encoding"):
-        list(
-            read_corpus(
-                save(b"# Z\xc3\x00\xbcrich\n\nZ\xc3\xbcrich is a city. \xc3\x89mile Zola was not.\n", "a.md").parent
-            )
-        )
+        read_document(file.parent, file)
 
 
 def test_western_lines_may_be_mixed_with_utf_8(save):

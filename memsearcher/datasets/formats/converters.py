@@ -34,7 +34,7 @@ _LOCKED = "is locked with a password. Save a copy without one."
 _OFFICE = "application/vnd.openxmlformats-officedocument"
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0"  # Word and PowerPoint also wrap a locked file in their old format.
 _AROUND_THE_TEXT = (
-    "head, script, style, noscript, template, iframe, svg, img, button, select, nav, "
+    "head, script, style, noscript, template, iframe, svg, img, button, input, select, nav, "
     "[hidden], [style*='display:none'], [style*='display: none'], "
     "[role=navigation], [role=banner], [role=contentinfo], [role=search], "
     "footer:not(main *, article *, section *, blockquote *), header:has(nav):not(:has(h1), main *, article *)"
@@ -127,11 +127,14 @@ def _html(data: bytes, encoding: str | None) -> list[Page]:
             raise UserError(f"is nested more than {MAX_HTML_DEPTH} levels deep. Print it to a PDF.")
     for node in reversed(tree.css(_AROUND_THE_TEXT)):  # Inner ones first: an outer one takes them with it.
         node.decompose()
-    for node in tree.css(":is(h1, h2, h3, h4, h5, h6, dt) a[href*='#']"):
-        if node.text().strip() in ("#", "¶", "§"):
+    for node in tree.css("a[href*='#']"):
+        if node.text().strip() in ("#", "¶", "§"):  # The link to a heading, shown beside it.
             node.decompose()
-    for node in tree.css("sup, :is(td, th) :is(dt, dd, li, div, p)"):  # Or 10³ would be 103, and cells' words joined.
-        node.insert_before("^" if node.tag == "sup" else " ")
+    for node in tree.css("sup"):  # Or 10³ would become 103.
+        node.insert_before("^")
+    for node in tree.css("td dt, td dd"):  # xberg would join their words.
+        node.insert_before(" ")
+        node.unwrap()
     tree.unwrap_tags(_INLINE)  # xberg loses some of the spaces beside them.
     return [Page(None, list(_blocks(_extract((tree.html or "").encode(), "text/html", "markdown").content)))]
 

@@ -20,11 +20,12 @@ function showDiff(runs, mark = String) {
   return [...runs.map(([change, text]) => make(tags[change], mark(text))), isEmpty && make("span.note", runs.length ? " (now empty)" : "(empty)")];
 }
 
-function showPassage({ title, text, holds = [] }, { mark = String, open = false } = {}) {
+function showPassage({ title, text, citation, holds = [] }, { mark = String, open = false } = {}) {
   const marked = holds.length ? mark : String;
   const heading = [holds.map((label) => [make("span.tag", label), " "]), title && [make("b", marked(title)), " "]];
+  const place = citation && [make("cite", citation), " "];
   const start = make("span.start", text.slice(0, 160).replace(/\s+/g, " "));
-  return make("details.passage", { open }, make("summary", heading, start), marked(text));
+  return make("details.passage", { open }, make("summary", heading, place, start), marked(text));
 }
 
 function showEvent({ turn, kind, text, passages, call, diff }, { mark, isOpen = () => false } = {}) {
