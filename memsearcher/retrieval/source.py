@@ -32,6 +32,10 @@ def is_current(folder: Path, corpus: Path) -> bool:
     return untouched or all(old == new for old, new in itertools.zip_longest(PassageStore(folder), read_corpus(corpus)))
 
 
+def belongs_to_run(folder: Path) -> bool:
+    return (folder / _SOURCE).is_file()
+
+
 def ensure_index(corpus: Path, folder: Path, encoder: str, vectors: Path | None) -> None:
     """Build it, unless it is current."""
     if is_current(folder, corpus):
@@ -47,7 +51,7 @@ def ensure_index(corpus: Path, folder: Path, encoder: str, vectors: Path | None)
 
 
 def _files(corpus: Path) -> list[Path]:
-    return visible_files(corpus) if corpus.is_dir() else [corpus]
+    return visible_files(corpus, quiet=True) if corpus.is_dir() else [corpus]
 
 
 def _sha256(corpus: Path) -> str:

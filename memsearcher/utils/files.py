@@ -2,17 +2,21 @@
 
 import errno
 import json
+import logging
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from memsearcher.utils.errors import UserError
 
+log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
 
+_STAGED, _COMMITTED = ".update.partial", ".update.whole"
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # Or a checkout's.
 
@@ -114,18 +118,59 @@ def new_folder(path: Path, inputs: Mapping[str, Any]) -> Iterator[Path]:
                 shutil.rmtree(scratch, ignore_errors=True)
 
 
-def visible_files(folder: Path) -> list[Path]:
-    """At any depth, in order, without hidden files and folders."""
+@contextmanager
+def replacing_files(folder: Path) -> Iterator[Path]:
+    """A scratch folder whose files replace those of `folder`, all or none. The caller holds the folder's lock.
+
+    One rename commits them. Readers call `finish_replacing` first, so a kill after it cannot show them a mixture.
+    """
+    finish_replacing(folder)
+    shutil.rmtree(staged := folder / _STAGED, ignore_errors=True)
+    staged.mkdir()
+    try:
+        yield staged
+        flush_to_disk(*(path for path in staged.rglob("*") if not path.is_symlink()), staged)
+        staged.replace(folder / _COMMITTED)
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+    flush_to_disk(folder)
+    finish_replacing(folder)
+
+
+def finish_replacing(folder: Path) -> None:
+    """Move committed files into place. Any number of processes may do so at once."""
+    for parent, _, names in os.walk(committed := folder / _COMMITTED, topdown=False):
+        (target := folder / Path(parent).relative_to(committed)).mkdir(exist_ok=True)
+        for name in names:
+            with suppress(FileNotFoundError):
+                Path(parent, name).replace(target / name)
+        with suppress(OSError):
+            Path(parent).rmdir()
+
+
+def visible_files(folder: Path, quiet: bool = False) -> list[Path]:
+    """At any depth, in order, without hidden files and folders. Whatever else is left out is reported."""
+
+    def skip(path: object, reason: str) -> None:
+        if not quiet:
+            log.warning("Skipped: %s %s.", str(path).replace("\n", "\\n"), reason)
+
     files = []
-    for parent, folders, names in os.walk(folder):
+    for parent, folders, names in os.walk(folder, onerror=lambda e: skip(e.filename, f"cannot be read ({e.strerror})")):
         folders[:] = [name for name in folders if not name.startswith(".")]
-        files += [Path(parent, name) for name in names if not name.startswith(".")]
-    return sorted(filter(Path.is_file, files))
+        for link in filter(os.path.islink, (Path(parent, name) for name in folders)):
+            skip(link, "is a link to a folder, and those are not followed")
+        for path in (Path(parent, name) for name in names if not name.startswith(".")):
+            if os.path.isfile(path):  # noqa: PTH113 (Path's raises where a folder may be listed but not entered.)
+                files.append(path)
+            else:
+                skip(path, "is a broken link, a pipe or a device, or cannot be reached")
+    return sorted(files)
 
 
 def stamp(path: Path) -> list[Any]:
     """Changes when a file does, or any file in a folder, without reading it."""
-    stats = [file.stat() for file in (visible_files(path) if path.is_dir() else [path]) if file.is_file()]
+    stats = [file.stat() for file in (visible_files(path, quiet=True) if path.is_dir() else [path]) if file.is_file()]
     return [str(path.resolve()), sum(stat.st_size for stat in stats), sum(stat.st_mtime_ns for stat in stats)]
 
 
