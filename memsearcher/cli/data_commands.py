@@ -7,7 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from memsearcher.cli.arguments import add_command, add_group
+from memsearcher.cli.arguments import add_command, add_group, whole
 from memsearcher.datasets.columns import ReadOptions
 from memsearcher.utils.errors import UserError
 
@@ -15,9 +15,15 @@ log = logging.getLogger(__name__)
 
 
 def add_commands(subcommands: Any) -> None:
-    actions = add_group(subcommands, "data", "convert or download question files")
+    actions = add_group(subcommands, "data", "convert, combine or download question files")
     command = add_command(actions, "convert", "any question file to JSON Lines", data_convert)
     command.add_argument("file", type=Path, metavar="FILE")
+    command.add_argument("--output", required=True, type=Path, metavar="OUT.jsonl")
+    add_read_options(command, "question", "answer")
+
+    command = add_command(actions, "combine", "ask several questions as one, for a long horizon", data_combine)
+    command.add_argument("file", type=Path, metavar="FILE")
+    command.add_argument("--objectives", required=True, type=whole(1), metavar="N", help="questions in each")
     command.add_argument("--output", required=True, type=Path, metavar="OUT.jsonl")
     add_read_options(command, "question", "answer")
 
@@ -48,6 +54,13 @@ def data_convert(arguments: Namespace) -> None:
     from memsearcher.datasets.convert import write_jsonl
 
     count = write_jsonl(arguments.file, arguments.output, read_options(arguments))
+    log.info("Wrote %d questions to %s", count, arguments.output)
+
+
+def data_combine(arguments: Namespace) -> None:
+    from memsearcher.datasets.combine import write_combined
+
+    count = write_combined(arguments.file, arguments.objectives, arguments.output, read_options(arguments))
     log.info("Wrote %d questions to %s", count, arguments.output)
 
 

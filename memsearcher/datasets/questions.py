@@ -1,8 +1,9 @@
-"""The one reader of question files: from a row of any format, under any benchmark's field names, to a question."""
+"""The one reader of question files, in any format and under any benchmark's field names, and their writer."""
 
+import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,10 @@ from memsearcher.agent.trajectory import Question
 from memsearcher.datasets import columns
 from memsearcher.datasets.answers import answer_columns, doubts, field, read_answers
 from memsearcher.datasets.columns import NO_OPTIONS, QUESTION_COLUMNS, ReadOptions, Row, as_list, as_text, choose_column
+from memsearcher.datasets.objectives import objective_answers
 from memsearcher.datasets.rows import read_rows
 from memsearcher.utils.errors import UserError
+from memsearcher.utils.files import json_line, replacing
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +41,7 @@ def stream_questions(path: Path, options: ReadOptions = NO_OPTIONS) -> Iterator[
         id_name = choose_column(row, options.id_column, columns.QUESTION_ID_COLUMNS, place)
         others = {key: value for key, value in row.items() if key not in (name, id_name, *sources)}
         metadata = others | others.pop("metadata") if isinstance(others.get("metadata"), dict) else others
+        objective_answers(metadata, place)
         question_id, answers = _text(row.get(id_name)) or str(number), answers if "".join(answers).strip() else ()
         source = _text(row.get("data_source")).removeprefix("searchR1_")
         yield Question(question_id, text, answers, _supporting_titles(row), source, metadata)
@@ -47,6 +51,29 @@ def stream_questions(path: Path, options: ReadOptions = NO_OPTIONS) -> Iterator[
 
 def read_questions(path: Path) -> list[Question]:
     return list(stream_questions(path))
+
+
+def write_questions(questions: Iterable[Question], output: Path) -> int:
+    """As FlashRAG's JSON Lines. Returns their number."""
+    count = 0
+    with replacing(output) as partial, partial.open("w") as lines:
+        for question in questions:
+            row: dict[str, object] = {"id": question.id, "question": question.text}
+            row["golden_answers"] = question.golden_answers
+            metadata = {
+                key: value
+                for key, value in question.metadata.items()
+                if (key, value) != ("data_source", question.source)
+            }
+            if question.supporting_titles:
+                metadata["supporting_titles"] = question.supporting_titles
+            if metadata:
+                row["metadata"] = json.loads(json_line(metadata), parse_constant=lambda _: None)  # JSON has no NaN.
+            if question.source:
+                row["data_source"] = question.source
+            lines.write(json_line(row))
+            count += 1
+    return count
 
 
 def _question_text(row: Row, given: str | None, place: str) -> tuple[str, str]:

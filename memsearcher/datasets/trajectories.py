@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from memsearcher.agent.trajectory import Question, Rollout, Trajectory, Turn
+from memsearcher.datasets.objectives import OBJECTIVE_ANSWERS, objective_answers
 from memsearcher.datasets.rows import read_rows
 from memsearcher.utils.errors import UserError
 
@@ -17,7 +18,12 @@ def trajectory_row(question: Question, trajectory: Trajectory, with_tokens: bool
     left_out: Any = None if with_tokens else {"turns": {"__all__": {"context"}}}
     asked = {"id": question.id, "question": question.text, "golden_answers": question.golden_answers}
     asked["supporting_titles"] = question.supporting_titles
-    return asked | dict(_TRAJECTORY.dump_python(trajectory, exclude=left_out))
+    parts = objective_answers(question.metadata)
+    return (
+        asked
+        | ({OBJECTIVE_ANSWERS: parts} if parts else {})
+        | dict(_TRAJECTORY.dump_python(trajectory, exclude=left_out))
+    )
 
 
 def prediction_row(question: Question, trajectory: Trajectory) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from memsearcher.evaluation import folder as layout
-from memsearcher.evaluation.metrics import CJK_F1
+from memsearcher.evaluation.metrics import CJK_F1, EM_SUM
 from memsearcher.evaluation.summary import JUDGED
 from memsearcher.utils import run_layout
 from memsearcher.utils.errors import UserError, did_you_mean
@@ -181,7 +181,7 @@ def _grouped_by_all(results: Sequence[_Result]) -> list[tuple[dict[str, Any], li
 def _row(labels: dict[str, Any], group: Sequence[_Result], name: str, datasets: Sequence[str]) -> Row | None:
     runs = [[one.datasets[part] for part in datasets] for one in group if one.datasets.keys() >= set(datasets)]
     figures = {}
-    for figure in (*SCORES, *COSTS):
+    for figure in (*SCORES, EM_SUM, *COSTS):
         if runs and all(result.get(figure) is not None for results in runs for result in results):
             means = [fmean(result[figure] for result in results) for results in runs]
             interval = runs[0][0]["intervals"].get(figure) if len(runs) == len(datasets) == 1 else None

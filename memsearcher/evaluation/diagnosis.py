@@ -7,8 +7,9 @@ from typing import Any
 
 from memsearcher.agent.protocol import MAX_GATHERED_SEARCHES
 from memsearcher.agent.trajectory import Passage, StopReason
+from memsearcher.datasets.objectives import objective_answers, split_answer
 from memsearcher.datasets.questions import bare_title
-from memsearcher.evaluation.metrics import mentions, normalize, score_answer
+from memsearcher.evaluation.metrics import mentions, normalize, score_answer, score_row
 
 Row = Mapping[str, Any]  # Of predictions.jsonl.
 
@@ -41,10 +42,15 @@ def diagnose(row: Row, protocol: Mapping[str, Any], published: bool = False) -> 
 
 def find_fault(row: Row, protocol: Mapping[str, Any], published: bool = False) -> Fault | None:
     answers, last = row["golden_answers"], len(row["turns"])
-    if not answers or score_answer(row["prediction"], answers, published=published)["em"]:
+    if not answers or score_row(row, published=published)["em"] == 1:
         return None
     if row["stop_reason"] != StopReason.ANSWERED or not row["prediction"].strip():
         return Fault(_OUT_OF_BUDGET.get(row["stop_reason"], Cause.BAD_FORMAT), last)
+    if parts := objective_answers(row):  # The first wrong part is the one that is followed.
+        if len(given := split_answer(row["prediction"])) != len(parts):
+            return Fault(Cause.BAD_FORMAT, last)
+        pairs = zip(given, parts, strict=True)
+        answers = next(golds for one, golds in pairs if not score_answer(one, golds, published=published)["em"])
     if is_yes_or_no(answers[0]):
         return Fault(Cause.YES_NO, last)
 

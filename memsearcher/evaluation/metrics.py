@@ -5,10 +5,16 @@ import re
 import string
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from memsearcher.agent.trajectory import Question
+from memsearcher.datasets.objectives import objective_answers, split_answer
 
 METRICS = ("em", "f1", "acc", "precision", "recall")
 CJK_F1 = "f1_cjk"
+EM_SUM = "em_sum"  # How many parts of a multi-objective question are right.
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ALL_OR_NOTHING = {"yes", "no", "noanswer"}
@@ -39,6 +45,31 @@ def score_answer(
     if cjk:
         best[CJK_F1] = score_answer(_spaced(prediction), list(map(_spaced, golden_answers)), published=published)["f1"]
     return best
+
+
+def score_parts(
+    prediction: str, parts: Sequence[Sequence[str]], cjk: bool = False, published: bool = False
+) -> dict[str, float]:
+    """Each metric's mean over a multi-objective question's parts, and `EM_SUM`. Another number of parts scores 0."""
+    given = split_answer(prediction)
+    pairs = zip(given, parts, strict=True) if len(given) == len(parts) else [("", ())]
+    scores = [score_answer(answer, golds, cjk, published) for answer, golds in pairs]
+    means = {name: fmean(score[name] for score in scores) for name in scores[0]}
+    return means | {EM_SUM: sum(score["em"] for score in scores)}
+
+
+def score_question(prediction: str, question: Question, published: bool = False) -> dict[str, float]:
+    """Part by part, if it has parts."""
+    if parts := objective_answers(question.metadata):
+        return score_parts(prediction, parts, published=published)
+    return score_answer(prediction, question.golden_answers, published=published)
+
+
+def score_row(row: Mapping[str, Any], cjk: bool = False, published: bool = False) -> dict[str, float]:
+    """As `score_question`, for a row of stored results."""
+    if parts := objective_answers(row):
+        return score_parts(row["prediction"], parts, cjk, published)
+    return score_answer(row["prediction"], row["golden_answers"], cjk, published)
 
 
 def token_f1(prediction: str | None, golden_answers: Sequence[str]) -> float:

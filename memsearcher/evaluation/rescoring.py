@@ -8,9 +8,10 @@ from typing import Any
 from memsearcher.datasets.answers import answer_columns, read_answers
 from memsearcher.datasets.benchmarks import BENCHMARKS
 from memsearcher.datasets.columns import as_text
+from memsearcher.datasets.objectives import objective_answers
 from memsearcher.datasets.rows import read_rows
 from memsearcher.evaluation import folder as layout
-from memsearcher.evaluation.metrics import METRICS, normalize, score_answer
+from memsearcher.evaluation.metrics import EM_SUM, normalize, score_row
 from memsearcher.evaluation.row_log import read_log
 from memsearcher.evaluation.statistics import Tally, interval, mean
 from memsearcher.utils.errors import UserError
@@ -33,7 +34,9 @@ def score_file(path: Path, cjk: bool, keep_articles: bool = False) -> dict[str, 
         answers = read_answers(row, place)
         unanswered += not answers
         emptied += published and any(gold.strip() and not normalize(gold) for gold in answers)
-        for name, value in score_answer(prediction or "", answers, cjk, published).items() if answers else ():
+        objective_answers(row, place)
+        read = row | {"prediction": prediction or "", "golden_answers": answers}
+        for name, value in score_row(read, cjk, published).items() if answers else ():
             tallies[name][value] += 1
     if not tallies:
         raise UserError(f"{path} has no row with golden answers, so there is nothing to score.")
@@ -74,10 +77,10 @@ def _pair(first: Path, second: Path) -> dict[str, Tally]:
     for row in read_log(second / layout.PREDICTIONS):
         if row["golden_answers"] and (earlier := waiting[row["question"], *row["golden_answers"]]):
             a, b = (
-                score_answer(one, row["golden_answers"], published=first.name in BENCHMARKS)
+                score_row(row | {"prediction": one}, published=first.name in BENCHMARKS)
                 for one in (earlier.pop(0), row["prediction"])
             )
-            for metric in METRICS:
+            for metric in a:
                 for side, value in (("first", a[metric]), ("second", b[metric]), ("difference", b[metric] - a[metric])):
                     tallies[f"{metric}_{side}"][value] += 1
     count = tallies["em_first"].total() if tallies else 0
@@ -89,8 +92,9 @@ def _pair(first: Path, second: Path) -> dict[str, Tally]:
 
 def _differences(datasets: list[dict[str, Tally]]) -> dict[str, Any]:
     result: dict[str, Any] = {"n": sum(tallies["em_first"].total() for tallies in datasets)}
-    for name in datasets[0]:
+    for name in (name for name in datasets[0] if all(name in tallies for tallies in datasets)):
         result[name] = mean([tallies[name] for tallies in datasets])
-        if name.endswith("_difference") and (bounds := interval([tallies[name] for tallies in datasets], least=-1)):
+        has_interval = name.endswith("_difference") and not name.startswith(EM_SUM)
+        if has_interval and (bounds := interval([tallies[name] for tallies in datasets], least=-1)):
             result[f"{name}_low"], result[f"{name}_high"] = bounds
     return result

@@ -11,7 +11,7 @@ from memsearcher import __version__
 from memsearcher.datasets.benchmarks import BENCHMARKS
 from memsearcher.evaluation import folder as layout
 from memsearcher.evaluation.diagnosis import Cause, diagnose
-from memsearcher.evaluation.metrics import CJK_F1, METRICS, score_answer
+from memsearcher.evaluation.metrics import CJK_F1, EM_SUM, METRICS, score_row
 from memsearcher.evaluation.row_log import read_log
 from memsearcher.evaluation.statistics import Tally, interval, mean
 from memsearcher.original import reported
@@ -39,7 +39,8 @@ def summarise(out: Path, servers: Mapping[str, str], cjk: bool = False) -> dict[
         result = counts | _statistics([tallies], metrics) | {"stop_reasons": dict(stop_reasons), "file": stored["file"]}
         result["diagnosis"] = {cause.value: causes[cause] for cause in Cause}
         if counts["scored"] and not counts["failed"]:
-            lines = (f"{name}: {result[name]}\n" for name in metrics if name != JUDGED or not counts["unjudged"])
+            names = [*metrics, *[EM_SUM] * (EM_SUM in result)]
+            lines = (f"{name}: {result[name]}\n" for name in names if name != JUDGED or not counts["unjudged"])
             write_text(folder / layout.SCORES, "".join(lines))
         datasets[folder.name] = result
         all_tallies.append(tallies)
@@ -62,7 +63,7 @@ def _tally(folder: Path, protocol: Mapping[str, Any], cjk: bool) -> tuple[Tallie
     for row in read_log(folder / layout.PREDICTIONS):
         stop_reasons[row["stop_reason"]] += 1
         causes[diagnose(row, protocol, published=published)] += 1
-        scores = score_answer(row["prediction"], row["golden_answers"], cjk, published) if row["golden_answers"] else {}
+        scores = score_row(row, cjk, published) if row["golden_answers"] else {}
         for name, value in (scores | _costs(row["turns"])).items():
             tallies[name][value] += 1
     tallies[JUDGED].update(float(row["correct"]) for row in read_log(folder / layout.VERDICTS))
@@ -84,6 +85,8 @@ def _costs(turns: list[dict[str, Any]]) -> dict[str, float]:
 
 def _statistics(datasets: Sequence[Tallies], metrics: list[str]) -> dict[str, Any]:
     means = {name: mean([tallies[name] for tallies in datasets]) for name in (*metrics, *COSTS)}
+    if all(tallies[EM_SUM] for tallies in datasets):
+        means[EM_SUM] = mean([tallies[EM_SUM] for tallies in datasets])
     return means | {"intervals": {name: interval([tallies[name] for tallies in datasets]) for name in metrics}}
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from memsearcher.evaluation.folder import OtherSettings, claim_folder, dataset_folders
+from memsearcher.evaluation.metrics import EM_SUM
 from memsearcher.evaluation.run import describe_settings
 from memsearcher.evaluation.runner import answer_missing
 from memsearcher.evaluation.summary import summarise
@@ -58,7 +59,7 @@ class HeldOut:
             log.info("Held-out EM at step %d: %.3f", step, mean["em"])
             if mean["em"] > max(scores.values(), default=-1):
                 self._checkpoints.save()  # While the last best one is still kept, in case the run stops here.
-            self._logger.log_validation(step, {name: mean[name] for name in ("em", "f1")})
+            self._logger.log_validation(step, {name: mean[name] for name in ("em", "f1", EM_SUM) if name in mean})
         self._checkpoints.best = max(scores, key=scores.__getitem__, default=None)
 
     def _answer(self, out: Path, identity: dict[str, str], load: Path | None) -> dict[str, Any]:

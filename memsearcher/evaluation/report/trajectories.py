@@ -7,6 +7,7 @@ from typing import Any
 
 from memsearcher.agent.events import as_event, event_fields
 from memsearcher.agent.trajectory import Reply, Search, Turn
+from memsearcher.datasets.objectives import objective_answers
 from memsearcher.datasets.trajectories import read_turn
 from memsearcher.evaluation.diagnosis import Row, find_fault, is_yes_or_no, memories
 from memsearcher.evaluation.metrics import mentions
@@ -14,7 +15,8 @@ from memsearcher.evaluation.metrics import mentions
 
 def describe_trajectory(row: Row, protocol: Mapping[str, Any], published: bool = False) -> dict[str, Any]:
     fault = find_fault(row, protocol, published)
-    answers = [answer for answer in row["golden_answers"] if not is_yes_or_no(answer)]
+    parts = objective_answers(row) or [row["golden_answers"]]
+    answers = [answer for golds in parts for answer in golds if not is_yes_or_no(answer)]
     sought = {"has golden answer": answers} | ({f"has {fault.lead}": [fault.lead]} if fault and fault.lead else {})
     changes = itertools.pairwise(["", *memories(row["turns"], protocol)])
     turns = [
