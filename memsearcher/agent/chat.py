@@ -4,15 +4,18 @@ Questions, passages and memories are not trusted: one may spell `<|im_end|>`. A 
 spelling, and the two sides are encoded apart, so it stays text. All other text is encoded as the template would.
 
 A model behind a server may have no tokenizer here. Its prompts are then ChatML, and nothing is counted or cut.
+A chat server is sent the same messages with no frame.
 """
 
+import itertools
 import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from memsearcher.agent.interfaces import Message
 from memsearcher.agent.protocol import fill
-from memsearcher.agent.rules import BREAK, Rules
+from memsearcher.agent.rules import BREAK, ZERO_WIDTH_SPACE, Rules
 from memsearcher.agent.trajectory import Passage, Search
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.text import encodable
@@ -27,6 +30,8 @@ class Chat:
         self.protocol = protocol = rules.protocol
         self.rules, self.window = rules, window or sys.maxsize
         self._tokenizer = tokenizer
+        system = "\n\n".join(filter(None, [protocol.system, *(protocol.tools or {}).values()]))
+        self._system = (Message("system", system),) if system else ()
         self._prompt_start, self._prompt_end = self._frame(["user"])
         *_, self._results_start, self._results_end = self._frame(["user", "assistant", "user"])
 
@@ -55,14 +60,21 @@ class Chat:
         budgets = protocol.prompt_budget + protocol.response_budget
         self.max_context_tokens = min(self.fixed_tokens + budgets + _SEAM_TOKENS, self.window)
 
-    def prompt(self, question: str, memory: str, passages: Sequence[Passage] = (), template: str | None = None) -> str:
-        """The start of a context, up to and including the prefill."""
+    def user_message(
+        self, question: str, memory: str, passages: Sequence[Passage] = (), template: str | None = None
+    ) -> str:
         slots = {"question": question, "memory": memory, "passages": self._list(passages)}
-        message = fill(template or self.protocol.user, **{name: self._as_text(text) for name, text in slots.items()})
+        return fill(template or self.protocol.user, **{name: self._as_text(text) for name, text in slots.items()})
+
+    def prompt(self, question: str, memory: str) -> str:
+        return self.opening(self.user_message(question, memory))
+
+    def opening(self, message: str) -> str:
+        """The start of a context, up to and including the prefill."""
         return self._prompt_start + message + self._prefilled(self._prompt_end)
 
-    def results(self, searches: Sequence[Search], prefilled: bool) -> str:
-        """What follows a reply's text: the end of its turn, the passages, and the request for a new memory."""
+    def results_message(self, searches: Sequence[Search]) -> str:
+        """The passages, and the request for a new memory."""
         template, instruction = self.protocol.tool_response, self.protocol.memory_instruction
         message = "".join(
             fill(
@@ -73,7 +85,10 @@ class Chat:
             )
             for search in searches
         )
-        message += "" if "{memory_instruction}" in template else instruction
+        return message + ("" if "{memory_instruction}" in template else instruction)
+
+    def results(self, message: str, prefilled: bool) -> str:
+        """What follows a reply's text: the end of its turn, that message, and the start of the next reply."""
         return self._results_start + message + (self._prefilled(self._results_end) if prefilled else self._results_end)
 
     def encode(self, text: str) -> list[int]:
@@ -84,6 +99,13 @@ class Chat:
 
     def for_server(self, text: str) -> str:
         return self.rules.for_server(text, self._automatic_start)
+
+    def messages(self, texts: Sequence[str]) -> tuple[Message, ...]:
+        """For a chat server. `texts` are the user's and the model's in turn."""
+        roles = itertools.cycle(("user", "assistant"))
+        return self._system + tuple(
+            Message(next(roles), encodable(text).replace(BREAK, ZERO_WIDTH_SPACE)) for text in texts
+        )
 
     def encode_reply(self, text: str) -> list[int]:
         """A reply given as text. It may use tags that are tokens, but text that it quotes cannot end the turn."""
@@ -115,10 +137,8 @@ class Chat:
 
     def _frame(self, roles: list[str]) -> list[str]:
         """What the template writes before, between and after messages of these roles."""
-        system = "\n\n".join(filter(None, [self.protocol.system, *(self.protocol.tools or {}).values()]))
-        messages = [{"role": "system", "content": system}] if system else []
-        messages += [{"role": role, "content": _SLOT} for role in roles]
-        text = self.rules.render(self._tokenizer, messages)
+        messages = [*self._system, *(Message(role, _SLOT) for role in roles)]
+        text = self.rules.render(self._tokenizer, [message._asdict() for message in messages])
         if text.count(_SLOT) != len(roles):
             raise UserError("The model's chat template drops or repeats messages. Use a model with a plain one.")
         return text.split(_SLOT)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from memsearcher.agent.chat import Chat
 from memsearcher.agent.events import Event, as_event
-from memsearcher.agent.interfaces import Completion, ContextOverflow, Request, Sampler, Sampling, Searcher
+from memsearcher.agent.interfaces import ChatReply, Completion, ContextOverflow, Request, Sampler, Sampling, Searcher
 from memsearcher.agent.parsing import SEARCH_TOOL
 from memsearcher.agent.tools import Tool, search_arguments
 from memsearcher.agent.trajectory import Context, Passage, Reply, Search, StopReason, Trajectory, Turn
@@ -51,6 +51,7 @@ class Episode:
         self._turns: list[Turn] = []
         self._unshown: list[Search] = []
         self._text = ""  # The current context, for servers that take text.
+        self._messages: tuple[str, ...] = ()  # The same for chat servers: the user's and the model's texts in turn.
         self._limit = 0  # Of the current context, in tokens.
         self._is_sampling = False
         self.fault: UserError | None = None  # Of an engine, a retriever or a tool.
@@ -73,24 +74,24 @@ class Episode:
                 raise ValueError(f"the prompt has no {slot}. Give ask() a template that has one")
         if self._turn.replies or self._turn.context.token_ids:
             self.begin_turn()
-        self._text = self._chat.prompt(self.question, memory, passages, template)
+        message = self._chat.user_message(self.question, memory, passages, template)
+        self._text, self._messages = self._chat.opening(message), (message,)
         token_ids = self._chat.encode(self._text)
         self._limit = min(len(token_ids) + self.protocol.response_budget, self._chat.max_context_tokens)
-        return await self._sample(token_ids, self.protocol.prefill, self.protocol.max_reply_tokens)
+        return await self._sample(token_ids, is_action=True)
 
     async def show_results(self, prefilled: bool = False) -> Reply:
         """Add what the last calls found to the context, and sample a reply: a memory, or if `prefilled` an action."""
         self._refuse_overlap()
         if not self._text:
             raise ValueError("show_results() needs a context. Call ask() first")
-        text = self._chat.results(self._unshown, prefilled)
+        self._messages += (message := self._chat.results_message(self._unshown),)
+        text = self._chat.results(message, prefilled)
         self._text += text
         token_ids = self._chat.encode(text)
         if token_ids[:1] == self._turn.context.token_ids[-1:]:  # The model wrote the end of its turn itself.
             token_ids = token_ids[1:]
-        if prefilled:
-            return await self._sample(token_ids, self.protocol.prefill, self.protocol.max_reply_tokens)
-        return await self._sample(token_ids, "", self._chat.memory_reply_tokens)
+        return await self._sample(token_ids, is_action=prefilled)
 
     async def call_tools(self, calls: list[str]) -> None:
         """A bad call is the policy's mistake and gets a short error. A failing retriever or tool is not, and raises."""
@@ -170,8 +171,10 @@ class Episode:
             self.fault = fault
             raise
 
-    async def _sample(self, given: list[int], prefill: str, max_tokens: int) -> Reply:
+    async def _sample(self, given: list[int], is_action: bool) -> Reply:
         chat, turn = self._chat, self._turn
+        prefill = self.protocol.prefill if is_action else ""
+        max_tokens = self.protocol.max_reply_tokens if is_action else chat.memory_reply_tokens
         context, self._unshown = turn.context, []
         room = self._limit - len(context.token_ids) - len(given)
         if room <= 0:
@@ -179,7 +182,8 @@ class Episode:
         context.add_given(given)
         prompt, max_tokens = tuple(context.token_ids), min(room, max_tokens)
         seed, text = self._rng.getrandbits(31), chat.for_server(self._text)
-        request = Request(prompt, max_tokens, chat.stop_ids, self._sampling, seed, text, chat.stop_text)
+        as_chat = chat.messages(self._messages), prefill, is_action
+        request = Request(prompt, max_tokens, chat.stop_ids, self._sampling, seed, text, chat.stop_text, *as_chat)
         self._is_sampling = True
         try:
             sampled = await self._watched(self._sampler.sample(request))
@@ -194,7 +198,9 @@ class Episode:
         else:
             context.add_given(chat.encode_reply(sampled.text))  # Only to keep count: text is never trained on.
         self._text += sampled.text
-        turn.replies.append(reply := replace(sampled, text=prefill + sampled.text))
+        reply = sampled if isinstance(sampled, ChatReply) else replace(sampled, text=prefill + sampled.text)
+        turn.replies.append(reply)
+        self._messages += (reply.text,)
         self._tell(reply)
         if not reply.ended and reply.context_tokens >= (self._limit if prompt else chat.window):
             raise ContextOverflow

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from memsearcher.agent.trajectory import Passage, Reply
 from memsearcher.utils.errors import require
@@ -23,6 +23,11 @@ class Sampling:
 GREEDY = Sampling()
 
 
+class Message(NamedTuple):
+    role: str
+    content: str
+
+
 @dataclass(frozen=True)
 class Request:
     prompt_ids: tuple[int, ...]  # Empty if there is no tokenizer.
@@ -32,12 +37,19 @@ class Request:
     seed: int
     text: str = ""  # The same prompt and its stop, for servers that take text.
     stop_text: str = ""
+    messages: tuple[Message, ...] = ()  # The same context for chat servers, without the prefill.
+    prefill: str = ""
+    may_call: bool = False  # The reply is to be an action, and not a memory.
 
 
 @dataclass(frozen=True)
 class Completion:
     token_ids: list[int]  # With the stop token, if one was sampled.
     logprobs: list[float]  # At the sampling temperature (1 if greedy), before top-p and top-k.
+
+
+class ChatReply(Reply):
+    """A whole message. It does not go on from the prefill, which chat servers do not take."""
 
 
 class ContextOverflow(Exception):

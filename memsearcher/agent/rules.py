@@ -10,7 +10,7 @@ from memsearcher.agent.trajectory import Search
 START, END = "<|im_start|>", "<|im_end|>"
 BREAK = "\ufdd0"  # Marks where a spelling of a control token is kept apart. Unicode reserves it for internal use.
 
-_ZERO_WIDTH_SPACE = "\u200b"
+ZERO_WIDTH_SPACE = "\u200b"
 _TODAY = datetime(2024, 7, 26)  # For templates that write the date. Llama 3 writes this one when it has no clock.
 
 
@@ -42,7 +42,7 @@ class Rules:
 
         `automatic_start` is what the tokenizer puts before any text, or None if there is no tokenizer here.
         """
-        return text.removeprefix(automatic_start or "").replace(BREAK, _ZERO_WIDTH_SPACE)
+        return text.removeprefix(automatic_start or "").replace(BREAK, ZERO_WIDTH_SPACE)
 
     def memory_reply_tokens(self, tag_tokens: int) -> int:
         """The reply that writes a memory may be longer than others, so that the memory can reach its budget."""

@@ -15,6 +15,7 @@ from memsearcher.agent.interfaces import Sampler
 from memsearcher.agent.protocol import PROTOCOL_FILE, Protocol
 from memsearcher.agent.protocol_files import for_agent, load_protocol, with_changes
 from memsearcher.evaluation.options import AgentOptions
+from memsearcher.inference.chat_completions import declarations
 from memsearcher.inference.gpus import expects_gpus, usable_cards
 from memsearcher.inference.local import GET_GPU_PACKAGES, choose_engine, open_sampler
 from memsearcher.inference.openai import OpenAISampler, is_openai_url
@@ -34,10 +35,15 @@ from memsearcher.utils.hub import (
     tokenizer_folder,
     weights_fingerprint,
 )
+from memsearcher.utils.settings import choices, is_yaml
 
 log = logging.getLogger(__name__)
 
 _TAGS = "<think></think><memory></memory><tool_call></tool_call>"
+_NO_TOKENIZER = (
+    "No tokenizer could be loaded, so prompts are sent as ChatML and no text is cut to its budget. "
+    "For any other model than a Qwen, install transformers and jinja2, and give --tokenizer (GENERATOR_MODEL)."
+)
 
 
 @dataclass(frozen=True)
@@ -89,8 +95,8 @@ def _has_usable_gpu(engine: Engine) -> bool:
 
 
 async def _served(options: AgentOptions, stack: AsyncExitStack) -> Policy:
-    kind = OpenAISampler if is_openai_url(options.model) else SGLangSampler
-    server = kind(options.model, options.retry_policy)
+    url, retry_policy = options.model, options.retry_policy
+    server = OpenAISampler(url, retry_policy, options.api) if is_openai_url(url) else SGLangSampler(url, retry_policy)
     await stack.enter_async_context(server)
     served = await server.introduce(options.model_name)
     names = [name for name in (served.adapter, served.path, served.name, options.tokenizer) if name]
@@ -102,8 +108,10 @@ async def _served(options: AgentOptions, stack: AsyncExitStack) -> Policy:
     saved = (
         Path(folder) for folder in (served.adapter, served.path) if folder and Path(folder, PROTOCOL_FILE).is_file()
     )
-    protocol = _choose_protocol(options, next(saved, files), names)
-    identity = _served_identity(served, server.url, server.engine)
+    protocol = _choose_protocol(options, folder := next(saved, files), names)
+    identity = _served_identity(served, server.url, server.engine) | ({"api": "chat"} if options.api == "chat" else {})
+    if isinstance(server, OpenAISampler) and not _was_trained_on(protocol, options, folder):
+        server.chat.tools = declarations(protocol, options.code.tools)
     if not (rules := rules_of(protocol)).needs_tokenizer:
         return Policy(Chat(None, rules, window=served.window), identity | {"tokenizer": None}, lambda: server)
     server.keeps_special_tokens = server.has_extensions
@@ -113,11 +121,18 @@ async def _served(options: AgentOptions, stack: AsyncExitStack) -> Policy:
         server.keeps_special_tokens |= chat.encode_reply(_TAGS) != chat.encode(_TAGS)
         identity |= {"tokenizer": source, "model_files": settings_fingerprint(files)}
         return Policy(chat, identity, lambda: server)
-    log.warning(
-        "No tokenizer could be loaded, so prompts are sent as ChatML and no text is cut to its budget. "
-        "For any other model than a Qwen, install transformers and jinja2, and give --tokenizer (GENERATOR_MODEL)."
-    )
+    if not isinstance(server, OpenAISampler) or options.api == "completions":
+        log.warning(_NO_TOKENIZER)
+    else:
+        server.completions_warning = f"{_NO_TOKENIZER} Or add --api chat, and the server applies its own template."
     return Policy(Chat(None, rules, window=served.window), identity | {"tokenizer": None}, lambda: server)
+
+
+def _was_trained_on(protocol: Protocol, options: AgentOptions, folder: Path | None) -> bool:
+    """Such a model is offered no native tools, for which its chat template would add to the prompt."""
+    if protocol.is_original or (folder and (folder / PROTOCOL_FILE).is_file()):
+        return True
+    return bool(options.protocol and not is_yaml(options.protocol) and options.protocol not in choices("protocol"))
 
 
 def _served_identity(served: ServedModel, url: str, engine: str) -> dict[str, Any]:

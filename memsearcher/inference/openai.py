@@ -1,24 +1,35 @@
-"""Sampling through any OpenAI-compatible `/v1/completions`."""
+"""Sampling through any OpenAI-compatible `/v1/completions`, or the chat route of a server that has none."""
 
+import logging
 import re
-from typing import Any
+from typing import Any, Literal
 
 from memsearcher.agent.interfaces import Completion, Request
 from memsearcher.agent.trajectory import Reply
+from memsearcher.inference.chat_completions import ChatCompletions
 from memsearcher.inference.remote import (
     ModelServer,
     ServedModel,
+    first_choice,
     model_cards,
     parent_of,
-    raise_if_error,
     sglang_model_info,
+    token_counts,
     whole_number,
     window_of,
 )
-from memsearcher.utils.errors import UserError
-from memsearcher.utils.http_client import RetryPolicy, Transient, api_key
+from memsearcher.utils.errors import ServiceError, UserError
+from memsearcher.utils.http_client import RetryPolicy, api_key, status_and_reason
+
+log = logging.getLogger(__name__)
+
+Api = Literal["auto", "completions", "chat"]
 
 _ROUTE = re.compile(r"(/chat)?/completions$|(?<=/v1)/models$")
+# How gateways say that a model has no /completions, where the status does not.
+_ONLY_CHAT = re.compile(
+    r"\b(chat|messages)\b|unsupported|not (support|implemented|work with)|(unknown|unexpected) (route|endpoint)", re.I
+)
 
 
 def is_openai_url(url: str) -> bool:
@@ -36,9 +47,12 @@ class OpenAISampler(ModelServer):
 
     engine = "openai"
 
-    def __init__(self, url: str, retry_policy: RetryPolicy) -> None:
+    def __init__(self, url: str, retry_policy: RetryPolicy, api: Api = "auto") -> None:
         super().__init__(base_url(url), retry_policy, api_key("MEMSEARCHER_API_KEY", "OPENAI_API_KEY"))
         self._name: str | None = None
+        self._api = api  # The first answer settles "auto", so that one run never mixes the two routes.
+        self.chat = ChatCompletions(self)
+        self.completions_warning: str | None = None  # Given once "auto" has settled on /completions.
 
     async def introduce(self, name: str | None = None) -> ServedModel:
         cards = await model_cards(self, "/models")
@@ -54,14 +68,42 @@ class OpenAISampler(ModelServer):
         return ServedModel(card.get("id"), path, told.get("tokenizer_path"), window_of(parent), adapter)
 
     async def sample(self, request: Request) -> Completion | Reply:
+        if self._api != "chat":
+            try:
+                reply = await self._complete(request)
+            except ServiceError as error:
+                if self._api == "completions" or not _lacks_completions(error):
+                    raise
+            else:
+                if self._api == "auto" and self.completions_warning:
+                    log.warning("%s", self.completions_warning)
+                self._api = "completions"
+                return reply
+        reply = await self.chat.sample(request, self._fields(request))
+        if self._api == "auto":
+            log.info("%s has no /completions for this model, so its chat completions are used", self.url)
+            self._api = "chat"
+        return reply
+
+    def _advice_on(self, status: int) -> str:
+        if status in (400, 404, 422) and not self._name:
+            return "Check the URL. The server lists no models, so it may need --model-name."
+        return "Check the URL and --model-name." if status in (404, 405) else super()._advice_on(status)
+
+    def _fields(self, request: Request) -> dict[str, Any]:
+        """What both routes are sent."""
         sampling = request.sampling
         body: dict[str, Any] = {"model": self._name} if self._name else {}
-        body |= {"max_tokens": request.max_tokens, "temperature": sampling.temperature, "top_p": sampling.top_p}
+        body |= {"temperature": sampling.temperature, "top_p": sampling.top_p}
         body |= self._decoding()
         if sampling.temperature:
             body["seed"] = request.seed
         if self.has_extensions:  # vLLM would otherwise take these from the model, and Qwen's penalty is 1.05.
             body |= {"repetition_penalty": 1.0, "top_k": sampling.top_k or -1}
+        return body
+
+    async def _complete(self, request: Request) -> Completion | Reply:
+        body = self._fields(request) | {"max_tokens": request.max_tokens}
         if self.has_extensions and request.prompt_ids:
             body |= {"prompt": request.prompt_ids, "stop_token_ids": sorted(request.stop_ids), "return_token_ids": True}
             return await self.generate("/completions", body, _tokens)
@@ -80,16 +122,16 @@ def choose_model(cards: list[dict[str, Any]], name: str | None, url: str, flag: 
     return {"id": name} if name else {}
 
 
+def _lacks_completions(error: ServiceError) -> bool:
+    status, reason = status_and_reason(error)
+    return status in (403, 404, 405, 410, 501) or (status in (400, 422, 500) and bool(_ONLY_CHAT.search(reason)))
+
+
 def _text(reply: Any) -> Reply:
-    raise_if_error(reply)
-    choice, usage = reply["choices"][0], reply.get("usage") or {}
-    finish = choice.get("finish_reason")
-    if finish in ("abort", "error", "content_filter"):
-        raise Transient(f"it gave up on the request: {finish}")
+    choice, ended = first_choice(reply)
     if not isinstance(choice["text"], str):
         raise TypeError(reply)
-    counts = (whole_number(usage.get(name) or 0) for name in ("prompt_tokens", "completion_tokens"))
-    return Reply(choice["text"], finish != "length", *counts)
+    return Reply(choice["text"], ended, *token_counts(reply))
 
 
 def _tokens(reply: Any) -> Completion | Reply:

@@ -9,8 +9,10 @@ from memsearcher.agent.interfaces import Completion, ContextOverflow
 from memsearcher.agent.trajectory import Reply
 from memsearcher.utils.http_client import Refusal, RetryPolicy, Service, Transient
 
-# As SGLang, vLLM, llama.cpp and OpenAI word it. Any other refusal is a fault, and never a wrong answer.
-_OVERFLOW = re.compile(r"context[ _](length|size|window)|maximum (allowed|model) length|max_model_len", re.IGNORECASE)
+# As SGLang, vLLM, llama.cpp, OpenAI and Anthropic word it. Any other refusal is a fault, and never a wrong answer.
+_OVERFLOW = re.compile(
+    r"context[ _](length|size|window)|maximum (allowed|model) length|max_model_len|prompt is too long", re.IGNORECASE
+)
 _ADVICE = "Check the URL and the server's log, and run the same command again."
 _ADVICE_BY_STATUS = {
     **dict.fromkeys((401, 403), "Check the key in MEMSEARCHER_API_KEY."),
@@ -77,6 +79,20 @@ def raise_if_error(reply: Any) -> None:
     if message := reported_error(reply):
         raise_if_overflow(message)
         raise Transient(f"it said {message}")
+
+
+def first_choice(reply: Any) -> tuple[dict[str, Any], bool]:
+    """Of a reply in OpenAI's shape, and whether it ended before its limit."""
+    raise_if_error(reply)
+    choice = reply["choices"][0]
+    if (finish := choice.get("finish_reason")) in ("abort", "error", "content_filter"):
+        raise Transient(f"it gave up on the request: {finish}")
+    return choice, finish not in ("length", "model_length")
+
+
+def token_counts(reply: Any) -> tuple[int, int]:
+    usage = reply.get("usage") or {}
+    return whole_number(usage.get("prompt_tokens") or 0), whole_number(usage.get("completion_tokens") or 0)
 
 
 def whole_number(value: Any) -> int:

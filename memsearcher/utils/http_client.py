@@ -92,7 +92,7 @@ class Service:
             if refusal.status in (401, 403):
                 raise
         except ServiceError as error:
-            if getattr(error.__cause__, "status", None) not in (200, 500, 501):  # As plain servers meet a strange GET.
+            if getattr(error.__cause__, "status", None) not in (200, 500):  # As plain servers meet a strange GET.
                 raise
         return {}
 
@@ -126,7 +126,7 @@ class Service:
                 status, content = response.status, await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             raise Transient(str(error) or f"no reply in {self._retry_policy.timeout:g} s") from error
-        if status in (408, 429) or status >= 500:
+        if status in (408, 429) or (status >= 500 and status != 501):
             cause = f"status {status}" + (f": {reason!r}" if (reason := self._reason(content)) else "")
             raise Transient(cause, status, _seconds(response.headers.get("Retry-After", "")))
         if status != 200:
@@ -150,6 +150,13 @@ class Service:
     def _without_secrets(self, text: str) -> str:
         """A server may quote the key, and aiohttp quotes a proxy's URL with its login."""
         return re.sub(r"://[^/\s]*@", "://", text.replace(self._key, "[key]") if self._key else text)
+
+
+def status_and_reason(error: ServiceError) -> tuple[int | None, str]:
+    """What the server last answered, whether it refused or the retries ran out."""
+    if isinstance(error, Refusal):
+        return error.status, error.reason
+    return getattr(error.__cause__, "status", None), str(error.__cause__)
 
 
 def api_key(*variables: str) -> str | None:

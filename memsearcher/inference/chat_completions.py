@@ -1,0 +1,154 @@
+"""Sampling through an OpenAI-compatible `/v1/chat/completions`, where the server applies the chat template."""
+
+import json
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from memsearcher.agent.interfaces import ChatReply, ContextOverflow, Message, Request
+from memsearcher.agent.parsing import SEARCH_TOOL
+from memsearcher.agent.protocol import Protocol
+from memsearcher.agent.rules import ZERO_WIDTH_SPACE
+from memsearcher.agent.tools import Tool
+from memsearcher.inference.remote import ModelServer, first_choice, raise_if_overflow, token_counts
+from memsearcher.utils.errors import ServiceError
+from memsearcher.utils.http_client import status_and_reason
+
+log = logging.getLogger(__name__)
+
+REASONING_TOKENS = 4096  # Servers count reasoning toward the limit, and a protocol's is sized for a short thought.
+
+_THINK = "<think>"
+# Servers read control tokens inside a message too. These are Qwen's, Llama's, DeepSeek's, Gemma's and Mistral's.
+_CONTROL_START = re.compile(r"<(?=[|\uff5c]|/?s>|(start|end)_of_turn>|turn\|>)|\[(?=/?(INST|SYSTEM_PROMPT|TOOL_\w+)\])")
+_LIMIT_REACHED = "max_tokens or model output limit was reached"  # OpenAI's 400 for a reply cut in its reasoning.
+# What a request can do without, and how a refusal names it. Of temperature and top_p, some servers take only one.
+_OPTIONAL = {
+    "max_tokens": "max_completion_tokens",
+    **{name: rf"\b{name}\b" for name in ("top_p", "top_k", "repetition_penalty", "skip_special_tokens", "seed")},
+    "temperature": r"\btemperature\b",
+    "tools": r"\btools?\b|tool_choice|call a function|function.call",
+    "system": r"\bsystem\b",
+}
+_INSTEAD = {
+    "max_tokens": "max_completion_tokens is sent instead",
+    "temperature": "it samples at its own, whatever the settings say",
+    "tools": "only the prompt describes them",
+    "system": "that text opens the user's message",
+}
+
+
+class ChatCompletions:
+    """Calls and results go back as the protocol's own text, which needs no call ids and suits any template."""
+
+    def __init__(self, server: ModelServer) -> None:
+        self._server = server
+        self.tools: list[dict[str, Any]] = []  # Functions to offer natively, as OpenAI declares them.
+        self._refused: frozenset[str] = frozenset()
+        self._reasons = False  # The model has been seen to reason apart from its content.
+
+    async def sample(self, request: Request, fields: dict[str, Any]) -> ChatReply:
+        """`fields` are the model's name and the sampling settings."""
+        if not (had_room := self._reasons):
+            reply = await self._negotiate(request, fields)
+            if reply.ended or not self._reasons:
+                return reply
+        with suppress(ContextOverflow):
+            return await self._negotiate(replace(request, max_tokens=request.max_tokens + REASONING_TOKENS), fields)
+        return await self._negotiate(request, fields) if had_room else reply
+
+    async def _negotiate(self, request: Request, fields: dict[str, Any]) -> ChatReply:
+        """Ask again without each field that the server refuses by name, and remember those once it answers."""
+        refused = self._refused
+        while True:
+            body = self._body(request, fields, refused)
+            try:
+                reply = await self._server.post("/chat/completions", body, lambda reply: self._read(reply, request))
+                break
+            except ServiceError as error:
+                status, reason = status_and_reason(error)
+                if status in (400, 413, 422):
+                    raise_if_overflow(reason)
+                if _LIMIT_REACHED in reason:
+                    self._reasons, reply = True, ChatReply("", ended=False)
+                    break
+                if not (field := _refused_field(body, status, reason)):
+                    raise
+                refused |= {field}
+        for field in sorted(refused - self._refused):
+            log.warning("The model server refuses '%s', so %s.", field, _INSTEAD.get(field, "it is left out"))
+        self._refused |= refused
+        return reply
+
+    def _body(self, request: Request, fields: dict[str, Any], refused: frozenset[str]) -> dict[str, Any]:
+        messages = _without_system(request.messages) if "system" in refused else request.messages
+        sent = [
+            {"role": role, "content": _CONTROL_START.sub(rf"\g<0>{ZERO_WIDTH_SPACE}", text)} for role, text in messages
+        ]
+        body = fields | {"messages": sent}
+        body["max_completion_tokens" if "max_tokens" in refused else "max_tokens"] = request.max_tokens
+        if self.tools and request.may_call:
+            body["tools"] = [{"type": "function", "function": tool} for tool in self.tools]
+        return {name: value for name, value in body.items() if name not in refused}
+
+    def _read(self, reply: Any, request: Request) -> ChatReply:
+        """The reasoning, the content and the calls as one text, in the protocol's tags."""
+        choice, ended = first_choice(reply)
+        message = choice["message"]
+        content = message.get("content") or message.get("refusal") or ""
+        reasoning = _text(message.get("reasoning_content") or message.get("reasoning") or _thinking(content))
+        reasoning = re.sub("</?think>", "", reasoning).strip()
+        hidden = ((reply.get("usage") or {}).get("completion_tokens_details") or {}).get("reasoning_tokens")
+        self._reasons |= bool(reasoning or hidden)
+        calls = [call["function"] for call in message.get("tool_calls") or ()]
+        text = _text(content).strip() + "".join(map(_call_text, calls or filter(None, [message.get("function_call")])))
+        if reasoning:  # A reasoning parser takes a whole reply for reasoning if the model never closed its thought.
+            text = f"{_THINK}{reasoning}</think>{text}" if text or not ended else _THINK + reasoning
+        elif request.prefill == _THINK and not text.startswith(_THINK):
+            text = _THINK + (text if "</think>" in text else f"</think>{text}")
+        return ChatReply(text, ended, *token_counts(reply))
+
+
+def declarations(protocol: Protocol, tools: Mapping[str, Tool]) -> list[dict[str, Any]]:
+    """The tools that the protocol's prompt tells of, as a chat server takes them."""
+    if SEARCH_TOOL not in protocol.system and not tools:
+        return []
+    top_n = {"type": "integer", "minimum": 1, "maximum": protocol.max_top_n}
+    schema = {"type": "object", "properties": {"query": {"type": "string"}, "top_n": top_n}, "required": ["query"]}
+    search = {"name": SEARCH_TOOL, "description": "Search for the top_n passages about a query.", "parameters": schema}
+    return [search, *(tool.declaration for tool in tools.values())]
+
+
+def _refused_field(body: dict[str, Any], status: int | None, reason: str) -> str | None:
+    sent = body.keys() | {message["role"] for message in body["messages"]}
+    if body.get("temperature", 0) > 1:  # It may only be out of range, and that is the user's to change.
+        sent.remove("temperature")
+    if status not in (400, 422):  # For tools, OpenRouter gives 404, and llama.cpp without --jinja 500.
+        sent &= {"tools"} if status in (404, 500) else set()
+    return next((name for name, named in _OPTIONAL.items() if name in sent and re.search(named, reason, re.I)), None)
+
+
+def _without_system(messages: Sequence[Message]) -> list[Message]:
+    system, user, *rest = messages
+    return [Message("user", f"{system.content}\n\n{user.content}"), *rest]
+
+
+def _text(content: Any) -> str:
+    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
+
+
+def _thinking(content: Any) -> str:
+    """Mistral sends reasoning as parts of the content."""
+    return "" if isinstance(content, str) else "".join(_text(part.get("thinking") or "") for part in content)
+
+
+def _call_text(function: dict[str, Any]) -> str:
+    """Arguments that are not JSON stay a string, so the model is told of its mistake as for any bad call."""
+    arguments = function.get("arguments") or {}
+    with suppress(TypeError, ValueError):
+        arguments = json.loads(arguments)
+    call = json.dumps({"name": function["name"], "arguments": arguments}, ensure_ascii=False)
+    return "<tool_call>{}</tool_call>".format(call.replace("<", "\\u003c"))  # So that a query cannot close the tag.
