@@ -12,6 +12,7 @@ from memsearcher.evaluation.diagnosis import is_yes_or_no
 from memsearcher.evaluation.metrics import mentions
 
 _MIN_QUERY_WORD = 4  # Letters. A shorter word that is no name is mostly grammar.
+_QUOTED_WORDS = 5  # Fewer in a row may match by chance.
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,24 @@ def find_sources(question: str, answer: str, events: Sequence[Event]) -> tuple[P
         held, asked = held - used, (asked - used) | set(_words(hop.query) if found else ())
         sources = [*found, *sources]
     return tuple(dict.fromkeys(sources))
+
+
+def find_sources_of_prose(question: str, reply: str, events: Sequence[Event]) -> tuple[Passage, ...]:
+    """Few passages hold a whole reply. Failing that, the one with most of its new names, numbers and quotations."""
+    if sources := find_sources(question, reply, events):
+        return sources
+    passages = [passage for event in events for passage in event.passages]
+    words, asked = _words(reply), set(_words(question))
+    new = {word for word in words if len(word) > 1 or word.isdigit() or not word.isascii()} - asked
+    quoted = {name for span in re.findall(r"[`*\"]+([^`*\"]+)[`*\"]+", reply) for name in _words(span)}
+    runs = (words[start : start + _QUOTED_WORDS] for start in range(len(words) - _QUOTED_WORDS + 1))
+    clues = (new & (_names(passages) | quoted)) | {" ".join(run) for run in runs if not new.isdisjoint(run)}
+
+    def held(passage: Passage) -> int:
+        text = f" {' '.join(_words(passage.contents))} "
+        return sum(f" {clue} " in text for clue in clues)
+
+    return tuple(sorted(filter(held, passages), key=held, reverse=True)[:1])
 
 
 def _hops(question: str, events: Sequence[Event]) -> Iterator[_Hop]:

@@ -56,10 +56,10 @@ function memoryPanel(agent, panel) {
   return [make("p.note", agent === "memsearcher" ? "All that the next turn knows, besides the question." : "What the agent last wrote down."), panel];
 }
 
-function ending(answer, { sources, note }, read) {
+function ending(answer, { sources, note, unformatted }, read) {
   const [label, passages] = sources.length ? ["Sources", sources] : ["It read", [...read.values()]];
   const shown = passages.map((passage) => showPassage(passage, { open: sources.length > 0 }));
-  return [answer && make("h2", answer), note && make(answer ? "p.warning" : "p.bad", note), shown.length > 0 && [make("h3", label), shown]];
+  return [answer && make(unformatted ? "div.panel" : "h2", answer), note && make(answer ? "p.warning" : "p.bad", note), shown.length > 0 && [make("h3", label), shown]];
 }
 
 async function ask(content, signal, retries) {
