@@ -55,6 +55,8 @@ def add_agent_options(command: ArgumentParser) -> None:
     add("--engine", choices=["auto", "vllm", "transformers"], default="auto", help="for a model on this machine")
     add("--tokenizer", help="a folder or a Hugging Face name; default: the model's, as its server names it")
     add("--model-name", help="for a server that has several models")
+    routes = "for a URL that ends in /v1; default: completions, or chat if the server has none"
+    add("--api", choices=["auto", "completions", "chat"], default="auto", help=routes)
     add("--timeout", type=amount(0.001), default=600.0, help="seconds for one request; default: %(default)g")
     add("--retries", type=whole(0), default=5, help="of one request; default: %(default)s")
 
@@ -77,6 +79,7 @@ def ask(arguments: Namespace) -> None:
         result: dict[str, Any] = {
             "question": arguments.question,
             "answer": answer.text,
+            "unformatted": answer.unformatted,
             "stop_reason": answer.stop_reason,
         }
         result |= {"queries": texts["search"], "memories": texts["memory"]}
@@ -91,8 +94,11 @@ def ask(arguments: Namespace) -> None:
         simpler = ", or --agent rag" if _UNTRAINED in advice and arguments.agent not in ("rag", "direct") else ""
         print(f"\n{answer.note} {advice}{simpler}.")
     else:
-        print(printable(f"\nAnswer: {answer.text}"))
-        print(answer.note or _listed("Sources:", answer.sources))
+        print(printable(f"\nAnswer{' (unformatted)' * answer.unformatted}: {answer.text}"))
+        if answer.note:
+            print(answer.note)
+        if answer.sources:
+            print(_listed("Sources:", answer.sources))
     if answer.passages and not answer.sources:
         print(_listed("It read:", answer.passages))
 

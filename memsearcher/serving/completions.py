@@ -127,7 +127,7 @@ def _content(answer: Answer) -> dict[str, str]:
 
 
 def _finish_reason(answer: Answer) -> str:
-    return "length" if answer.stop_reason in _CUT_SHORT else "stop"
+    return "length" if answer.stop_reason in _CUT_SHORT and not answer.unformatted else "stop"
 
 
 def _ending(answer: Answer) -> dict[str, Any]:
@@ -135,6 +135,7 @@ def _ending(answer: Answer) -> dict[str, Any]:
         "stop_reason": answer.stop_reason,
         "sources": list(map(passage_fields, answer.sources)),
         "note": answer.note,
+        "unformatted": answer.unformatted,
     }
 
 

@@ -32,6 +32,7 @@ async def script(prompt):
         HELD.set()
         await asyncio.Event().wait()
     endings = {"empty": "\\boxed{}", "cut": Cut("It is"), "down": web.Response(status=500)}
+    endings["prose"] = f"It is {HOSTILE}"
     if question in endings:
         return endings[question]
     if "<tool_response>" in prompt:
@@ -117,6 +118,12 @@ def test_the_sources_are_each_hop_s_passage(page):
 )
 def test_each_failure_gets_a_sentence(page, question, sentence):
     expect(ask(page, question).locator("p")).to_contain_text(sentence)
+
+
+def test_an_unformatted_answer_is_shown_as_text_and_marked(page):
+    result = ask(page, "prose")
+    expect(result.locator(".warning")).to_contain_text("did not keep the agent's format")
+    assert result.locator(".panel").text_content() == f"It is {HOSTILE}"
 
 
 def test_a_tool_s_call_and_output_are_shown(page):

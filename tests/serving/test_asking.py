@@ -11,9 +11,11 @@ from support.model_server import Cut, ModelServer, look_it_up
 
 from memsearcher import AsyncMemSearcher, MemSearcher, UserError
 from memsearcher.agent.events import Event, as_event, event_fields
+from memsearcher.agent.parsing import format_call
 from memsearcher.agent.trajectory import Reply
 
 QUESTION = "What is the capital of Norway?"
+CALL = format_call("capital of Norway")
 
 
 def test_the_command_shows_each_turn_and_ends_with_the_answer_and_its_sources(cli, index):
@@ -27,13 +29,36 @@ def test_the_command_shows_each_turn_and_ends_with_the_answer_and_its_sources(cl
 
 
 def test_a_model_that_keeps_no_format_and_a_blank_question_are_explained(cli, retriever_url):
-    with ModelServer(lambda _: "Oslo, I think.").running() as server:
+    with ModelServer(lambda _: "<tool_call>Norway").running() as server:
         shown = cli("ask", QUESTION, "--model", server.url, "--retriever", retriever_url).ok().out
         by_rag = cli("ask", QUESTION, "--model", server.url, "--retriever", retriever_url, "--agent", "rag").ok().out
-    assert "Oslo, I think." in shown and "gave no answer" in shown and "--agent rag" in shown
+    assert "gave no answer" in shown and "--agent rag" in shown
     assert "try a larger one.\nIt read:\n  [2] Oslo: Oslo is the capital of Norway." in by_rag
     assert "blank" in cli("ask", " ", "--model", "absent").refusal()
     assert "--retriever" in cli("ask", QUESTION, "--model", "absent").refusal()
+
+
+@pytest.mark.parametrize(
+    ("replies", "text", "sources"),
+    [
+        (["It is Oslo, I think."], "It is Oslo, I think.", []),
+        (["Not Bergen.</think>Oslo"], "Oslo", []),
+        ([CALL, "<memory>Oslo</memory>", "I believe that it is Oslo."], "I believe that it is Oslo.", ["Oslo"]),
+        ([CALL, "<memory>Oslo</memory>", "It is not in the passages."], "It is not in the passages.", []),
+        ([CALL, "It is Oslo.", CALL, "The capital is Oslo."], "The capital is Oslo.", ["Oslo"]),
+        ([CALL, "It is Oslo.", CALL, "<memory>Oslo</memory>\\boxed{Oslo}"], "Oslo", ["Oslo"]),
+        ([CALL, "It is Oslo.", CALL, "Noted: <memory>Oslo</memory>"], None, []),
+        (["It may be Oslo.</think>"], None, []),
+        (['{"name": "search", "arguments": {"query": "Norway"}}'], None, []),
+    ],
+)
+def test_a_reply_outside_the_format_is_given_as_an_unformatted_answer(retriever_url, replies, text, sources):
+    remaining = iter(replies)
+    server = ModelServer(lambda _: next(remaining))
+    with server.running(), MemSearcher(server.url, retriever_url, max_turns=2) as agent:
+        answer = agent.ask(QUESTION)
+    assert (answer.text, answer.unformatted, [source.title for source in answer.sources]) == (text, bool(text), sources)
+    assert answer.stop_reason != "answered" and ("did not keep" in answer.note) == bool(text)
 
 
 def test_a_question_that_would_be_cut_is_refused_before_any_is_asked(cli, retriever_url, tiny_model):

@@ -27,6 +27,8 @@ WAITING, GO_ON = queue.Queue(), threading.Event()
 async def script(prompt):
     if "broken" in prompt:
         return web.Response(status=500)
+    if "in prose" in prompt:
+        return "It is Oslo."
     if "slowly" in prompt and "NOTED" in prompt:
         WAITING.put("started")
         try:
@@ -115,6 +117,12 @@ def test_a_megabyte_of_empty_messages_is_refused_unparsed_and_the_key_comes_firs
     status, message = refusal('{"messages":[' + "{}," * 340_000 + "{}]}", Authorization="bearer secret")
     assert status == 400 and "20,000 JSON values" in message
     assert refusal("{")[0] == 401
+
+
+def test_an_unformatted_answer_is_the_content_and_is_marked(client):
+    whole, (*_, last) = ask(client, "Say it in prose."), ask(client, "Say it in prose.", stream=True)
+    assert whole.choices[0].message.content == last.choices[0].delta.content == "It is Oslo."
+    assert whole.memsearcher["unformatted"] is last.memsearcher["unformatted"] is True
 
 
 def test_a_fault_in_a_stream_is_an_error_and_no_answer(client):
