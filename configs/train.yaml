@@ -4,7 +4,7 @@ defaults:
   - protocol: default
   - agent: null       # react trains the baseline that keeps its history. A paper recipe then needs protocol=default.
   - recipe: paper_3b
-  - preset: null      # fast turns on the savings that change the algorithm: see docs/performance.md.
+  - preset: null      # fast: see docs/performance.md. memory_credit: see docs/method.md.
 
 model: ???            # A Hugging Face name or folder: any causal language model with a chat template.
 save_path: ???        # The run folder. The same command resumes from its last checkpoint.
@@ -17,6 +17,7 @@ validate_every: 0     # Steps between validations on data.test; 0 is never.
 allow_changes: false  # Resume even with settings or questions that change the experiment.
 device: auto          # cuda, cpu, or auto for cuda where there is a GPU.
 precision: auto       # Of the arithmetic; auto is bfloat16 on cuda and float32 on cpu. Weights are float32.
+                      # fastest is bfloat16 also on a CPU that has instructions for it.
 demo: false           # Generate the demo world and an untrained tiny model in save_path/world.
 demo_world: 1         # Which one. recipe=demo takes 2; runs that began in 1 go on in it.
 
@@ -29,13 +30,14 @@ data:
   train: ???          # Question files, or folders of them.
   test: []            # Held-out questions, answered greedily before and after GRPO.
   test_limit: null    # The first N of each test file.
+  bridge_only: false  # Leave out the questions that do not lead from one supporting article to a second.
   drop_last: false    # With steps=null, leave out a last partial batch. Otherwise the next epoch fills it.
 
 retriever:            # The first of url, index and corpus that is set is used.
   url: null           # A running search server.
   index: null         # An index folder, served on loopback for the length of the run.
   corpus: null        # A corpus, first indexed into save_path/index with the next two settings.
-  encoder: bm25       # Or an embedding model.
+  encoder: bm25       # Or bm25-titles, or an embedding model.
   vectors: null       # That encoder's ready-made FAISS flat index over the corpus.
 
 cluster:
@@ -64,7 +66,7 @@ rollout:
 # reward, advantage, loss.objective, agent and tools also take FILE.py:name or package.module:name: docs/extending.md.
 reward: monotone          # Or paper. docs/method.md has both rules.
 reward_args: {}
-advantage: null           # grpo or dr_grpo. null is the one that goes with the objective.
+advantage: null           # grpo, dr_grpo, tree_grpo, information_gain or memory_credit. null goes with the objective.
 advantage_args: {}
 tools: []
 advantage_contexts: all   # Or last: an ablation in which earlier contexts get an advantage of 0.
@@ -97,7 +99,7 @@ learner:
 
 sft:                      # The warm start, before GRPO.
   steps: 0                # 0 starts GRPO from the model as it is.
-  teacher: evidence       # Or demo.
+  teacher: evidence       # Or bridge, or demo.
   trajectories: null      # In place of a teacher: the right answers in a run's rollout folder, or in one file of it.
   demonstrations: 1000    # At most this many, a training question each.
   batch_size: 16          # Demonstrations in a step.

@@ -20,6 +20,6 @@ retriever:
 cluster: {threads: 1}   # More gain little on a model this small, and on a busy machine they wait for each other.
 sampler: {engine: transformers}
 rollout: {questions: 16, group_size: 8, save_every: 10}
-loss: {entropy_coef: 0}
-learner: {learning_rate: 4.0e-4, micro_batch_tokens: 4096, activation_checkpointing: false}
+loss: {kl_coef: 0.05, entropy_coef: 0}   # Without the KL term, so small a model loses the form of its notes.
+learner: {learning_rate: 6.0e-4, micro_batch_tokens: 4096, activation_checkpointing: false}
 sft: {steps: 1000, teacher: demo, demonstrations: 4000, batch_size: 8, learning_rate: 3.0e-3}

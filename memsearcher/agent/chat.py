@@ -7,6 +7,7 @@ A model behind a server may have no tokenizer here. Its prompts are then ChatML,
 A chat server is sent the same messages with no frame.
 """
 
+import functools
 import itertools
 import re
 import sys
@@ -94,8 +95,7 @@ class Chat:
     def encode(self, text: str) -> list[int]:
         if self._tokenizer is None:
             return []
-        parts = (self._tokenizer.encode(part, add_special_tokens=False, verbose=False) for part in text.split(BREAK))
-        return [token for part in parts for token in part]
+        return [token for part in text.split(BREAK) for token in _encoded(self._tokenizer, part)]
 
     def for_server(self, text: str) -> str:
         return self.rules.for_server(text, self._automatic_start)
@@ -142,6 +142,13 @@ class Chat:
         if text.count(_SLOT) != len(roles):
             raise UserError("The model's chat template drops or repeats messages. Use a model with a plain one.")
         return text.split(_SLOT)
+
+
+@functools.lru_cache(maxsize=256)
+def _encoded(tokenizer: Any, text: str) -> list[int]:
+    """A group's trajectories meet the same questions and passages."""
+    token_ids: list[int] = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    return token_ids
 
 
 def _start_of(tokens: Iterable[str]) -> re.Pattern[str]:

@@ -29,7 +29,7 @@ def add_commands(subcommands: Any) -> None:
     add = command.add_argument
     add("corpus", type=Path, metavar="CORPUS", help="rows with contents, or title and text; or a folder of documents")
     add("--out", required=True, type=Path, help="the new index folder")
-    add("--encoder", default="bm25", help="bm25 (default), or an embedding model such as intfloat/e5-base-v2")
+    add("--encoder", default="bm25", help="bm25 (default), bm25-titles, or a model such as intfloat/e5-base-v2")
     add("--pooling", choices=["mean", "cls", "max", "lasttoken", "weightedmean"], help="default: the encoder's own")
     add("--query-prefix", metavar="TEXT", help="default: the encoder's own prompt, or E5's")
     add("--passage-prefix", metavar="TEXT", help="default: the encoder's own prompt, or E5's")

@@ -7,7 +7,7 @@ import itertools
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,6 +18,8 @@ from memsearcher.datasets.questions import stream_questions
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.files import stamp
 from memsearcher.utils.text import encodable
+
+Filter = Callable[[Question], bool]
 
 _SUFFIXES = (".jsonl", ".jsonl.gz", ".parquet", ".json", ".csv", ".tsv", ".xlsx")
 _SPLITS = ("test", "dev")
@@ -75,23 +77,28 @@ def question_files(paths: Iterable[Path]) -> list[Path]:
     return files
 
 
-def open_datasets(paths: Iterable[Path], limit: int | None = None, options: ReadOptions = NO_OPTIONS) -> list[Dataset]:
+def open_datasets(
+    paths: Iterable[Path],
+    limit: int | None = None,
+    options: ReadOptions = NO_OPTIONS,
+    keep: Filter = lambda question: True,
+) -> list[Dataset]:
     """Reads every file through once, so that a bad row is found before any work is done."""
     datasets: dict[str, Dataset] = {}
-    for dataset in (dataset for file in question_files(paths) for dataset in _datasets_in(file, limit, options)):
+    for dataset in (dataset for file in question_files(paths) for dataset in _datasets_in(file, limit, options, keep)):
         earlier = datasets.setdefault(dataset.name.casefold(), dataset)
         if earlier != dataset:
             raise UserError(f"{earlier.file} and {dataset.file} would both be '{dataset.name}'. Rename or drop one.")
     return list(datasets.values())
 
 
-def _datasets_in(file: Path, limit: int | None, options: ReadOptions) -> list[Dataset]:
+def _datasets_in(file: Path, limit: int | None, options: ReadOptions, keep: Filter) -> list[Dataset]:
     """One, named by the file's stem or by its folder if the stem is a split's; or one for each benchmark in it."""
     counts: Counter[str | None] = Counter()
     digests: dict[str | None, list[hashlib._Hash]] = defaultdict(lambda: [hashlib.sha256(), hashlib.sha256()])
     before, packed = stamp(file), io.BytesIO()
     with gzip.open(packed, "wt", compresslevel=1) as copy:
-        for number, q in enumerate(stream_questions(file, options)):
+        for number, q in enumerate(filter(keep, stream_questions(file, options))):
             sources = [
                 source for source in (None, q.source if q.source in BENCHMARKS else "") if counts[source] != limit
             ]

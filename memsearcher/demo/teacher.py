@@ -15,14 +15,12 @@ WANTED = {relation: f"{relation.strip()}? " for relation in world.RELATIONS}
 TEMPLATES = [world.FACT, world.ONE_FACT, world.SEPARATOR, SEARCH, remember("{memory}"), answer("{values}")]
 NAMES = [*world.TOWNS, *world.YEARS, *world.RELATIONS, *world.VALUES, *NUMBERS, *WANTED.values()]
 
-_KEEP_SHARE = 0.5
 
-
-def demo_teacher(question: Question, rng: random.Random, with_history: bool = False) -> Script:
+def demo_teacher(question: Question, rng: random.Random, with_history: bool = False, keep_share: float = 0.5) -> Script:
     """Knows the format, what to search for and how to read a passage, but not what is worth keeping.
 
-    It notes what it sought and a random one of the facts that it found, as in "1. export? colour blue", and it keeps or
-    drops its older notes at random. It never sees the golden answer. With history, a note begins the next thought.
+    It notes what it sought and a random one of the facts that it found, as in "1. export? colour blue". Behind that, it
+    keeps or drops its older notes at random. It never sees the golden answer. With history, a note goes in a thought.
     """
     if not (asked := world.find_all(world.ONE_FACT, question.text)):
         yield from first_world.teacher(question, rng)
@@ -35,9 +33,9 @@ def demo_teacher(question: Question, rng: random.Random, with_history: bool = Fa
             return
         fact = rng.choice(facts)
         note = f"{number}{WANTED[wanted['relation']]}{fact['relation']}{fact['value']}"
-        notes = (notes if with_history or rng.random() < _KEEP_SHARE else {}) | {note: fact["value"]}
+        notes = (notes if with_history or rng.random() < keep_share else {}) | {note: fact["value"]}
         if with_history:
             thought = f"<think>{note}{world.SEPARATOR}"
         else:
-            yield remember(world.SEPARATOR.join(notes))
+            yield remember(world.SEPARATOR.join(reversed(notes)))
     yield answer(world.SEPARATOR.join(notes.values())).replace("<think>", thought)

@@ -12,12 +12,14 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from memsearcher.agent.interfaces import Completion, Request, Sampling
+from memsearcher.inference.grouped_attention import GROUPED_SDPA
 from memsearcher.inference.settings import EngineSettings
 from memsearcher.inference.weights import for_text
 from memsearcher.utils.errors import EngineError
 from memsearcher.utils.hub import NO_HUB_KERNELS
 
 _BATCH_TOKENS = 32_768  # Bounds the KV cache: rows times the longest that any can grow.
+_GROUPED = ("llama", "qwen2", "qwen3")  # Other models may look at the name of their attention.
 _QUIET_SECONDS = 0.004  # A batch starts once no request has come for this long.
 
 _Waiting = tuple[Request, asyncio.Future[Completion]]
@@ -29,6 +31,8 @@ class TransformersSampler:
             settings.model, dtype=getattr(torch, settings.precision), **NO_HUB_KERNELS
         )
         self.model = model.to(settings.device).requires_grad_(False)
+        if model.config._attn_implementation == "sdpa" and model.config.model_type in _GROUPED:
+            model.set_attn_implementation(GROUPED_SDPA)
         self._thread = ThreadPoolExecutor(1)
         self._waiting: list[_Waiting] = []
         self._worker: asyncio.Task[None] | None = None

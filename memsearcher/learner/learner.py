@@ -25,6 +25,7 @@ from memsearcher.learner.packing import (
     Pack,
     Update,
     largest_pack,
+    only_credited,
     pack_update,
     repack,
     split_fixed,
@@ -93,6 +94,8 @@ class Learner:
         self._set_rate(self.settings.learning_rate)
         split = split_fixed if self.settings.mini_batches == "fixed" else split_updates
         updates = split(groups, self.settings.contexts_per_update, loss.skip_tied_groups)
+        if loss.skip_tied_groups and not (loss.kl_coef or loss.entropy_coef or objective.is_own):
+            updates = list(map(only_credited, updates))
         steps = [self._packs(update, loss.denominator, loss.constant_tokens) for update in updates]
         # During the first optimiser step the policy still is the old policy, so that step needs no extra pass.
         later = steps[1:] if loss.old_policy == "learner" else []

@@ -73,6 +73,14 @@ def split_fixed(groups: Sequence[Sequence[Sample]], contexts_per_update: int, sk
     return [update for update in updates if update.trained]
 
 
+def only_credited(update: Update) -> Update:
+    """Also skip each context that has no advantage. With no other term in the loss, the gradient stays the same."""
+    idle = [sample for sample in update.trained if not sample.has_advantage]
+    return Update(
+        [sample for sample in update.trained if sample.has_advantage], [*update.skipped, *idle], update.weight
+    )
+
+
 def pack_update(
     update: Update,
     denominator: Denominator,

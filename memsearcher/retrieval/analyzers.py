@@ -10,6 +10,7 @@ from bm25s.stopwords import STOPWORDS_EN
 
 Analyzer = Callable[[str, bool], list[str]]  # Of a text, and whether it is a query.
 
+_TITLE_REPEATS = 10
 _STOP_WORDS = frozenset(STOPWORDS_EN)
 
 # Chinese, Japanese, and Thai and its neighbours put no spaces between words. Korean puts none before its particles.
@@ -43,6 +44,14 @@ def multilingual(text: str, is_query: bool) -> list[str]:
     return [term for term in terms if term not in _STOP_WORDS]
 
 
+def with_titles(text: str, is_query: bool) -> list[str]:
+    """A passage's title counts several times, so that a name finds its own article before those that mention it."""
+    title, is_titled, _ = text.partition("\n")
+    return multilingual(text, is_query) + multilingual(title, False) * (
+        _TITLE_REPEATS if is_titled and not is_query else 0
+    )
+
+
 def _bigrams(characters: list[str], is_query: bool) -> list[str]:
     """Passages keep their single characters too, for a query of one."""
     pairs = list(map("".join, itertools.pairwise(characters)))
@@ -53,5 +62,7 @@ def _unaccented(word: str) -> str:
     return unicodedata.normalize("NFC", _ACCENT.sub("", unicodedata.normalize("NFD", word))).translate(_PLAIN_LETTERS)
 
 
-ANALYZERS: dict[str | None, Analyzer] = {None: simple, "multilingual": multilingual}  # By the name in `index.json`.
+# By the name in `index.json`.
+ANALYZERS: dict[str | None, Analyzer] = {None: simple, "multilingual": multilingual, "titles": with_titles}
 DEFAULT_ANALYZER = "multilingual"
+BM25_ANALYZERS = {"bm25": DEFAULT_ANALYZER, "bm25-titles": "titles"}  # By what is given as the encoder.

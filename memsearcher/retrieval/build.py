@@ -8,7 +8,7 @@ import numpy as np
 
 from memsearcher.datasets.columns import NO_OPTIONS, ReadOptions
 from memsearcher.datasets.corpus import read_corpus
-from memsearcher.retrieval.analyzers import DEFAULT_ANALYZER
+from memsearcher.retrieval.analyzers import BM25_ANALYZERS
 from memsearcher.retrieval.bm25 import index_words
 from memsearcher.retrieval.checks import check_encoder, check_row_count
 from memsearcher.retrieval.encoder import Encoder
@@ -45,11 +45,11 @@ def build_index(
 
     Fields of `EncoderSettings` that are `given` overrule the model's files.
     """
-    if vectors and encoder == BM25:
+    if vectors and encoder in BM25_ANALYZERS:
         raise UserError(f"Name the encoder that made {vectors}, such as intfloat/e5-base-v2.")
-    if encoder == BM25 and any(value is not None for value in given.values()):
+    if encoder in BM25_ANALYZERS and any(value is not None for value in given.values()):
         raise UserError("BM25 has no pooling or prefixes. Name an --encoder, or leave them out.")
-    settings = None if encoder == BM25 else encoder_settings(encoder, **given)
+    settings = None if encoder in BM25_ANALYZERS else encoder_settings(encoder, **given)
     ready = open_vectors(vectors) if vectors else None
     inputs: dict[str, object] = {"corpus": stamp(corpus), "vectors": vectors and stamp(vectors), "linked": linked}
     if reading != NO_OPTIONS:
@@ -60,7 +60,7 @@ def build_index(
     with new_folder(out, inputs) as folder:
         store = fill_store(folder, corpus, linked and reading == NO_OPTIONS, reading)
         if not settings:
-            index_words(folder, store, DEFAULT_ANALYZER)
+            index_words(folder, store, BM25_ANALYZERS[encoder])
         elif not ready:
             encode_passages(folder, store, settings, workers)
             np.save(folder / HASHES, text_hashes(store))
@@ -69,7 +69,7 @@ def build_index(
             check_encoder(ready, store, corpus, Encoder(settings, device="cpu"), _CHECKED_ROWS)
             _place_vectors(folder / VECTORS, ready, linked)
         origin.save(folder)
-        Manifest(len(store), store.sha256(), settings, analyzer=None if settings else DEFAULT_ANALYZER).save(folder)
+        Manifest(len(store), store.sha256(), settings, analyzer=BM25_ANALYZERS.get(encoder)).save(folder)
     log.info("Indexed %d passages with %s in %s", len(store), encoder, out)
 
 

@@ -77,7 +77,7 @@ class _Update:
         with replacing_files(folder) as new:
             store = self._read(new)
             self._require_corpus()  # Its disk may have gone meanwhile.
-            analyzer = manifest.analyzer if manifest.encoder else DEFAULT_ANALYZER
+            analyzer = None if manifest.encoder else manifest.analyzer or DEFAULT_ANALYZER
             updated = replace(manifest, num_passages=len(store), passages_sha256=store.sha256(), analyzer=analyzer)
             if updated != manifest:
                 (updated := self._index(new, store, updated)).save(new)
@@ -112,7 +112,7 @@ class _Update:
 
     def _index(self, new: Path, store: PassageStore, manifest: Manifest) -> Manifest:
         if not (settings := manifest.encoder):
-            index_words(new, store, DEFAULT_ANALYZER)
+            index_words(new, store, manifest.analyzer or DEFAULT_ANALYZER)
             return manifest
 
         def encode(out: Path, rows: Sequence[int]) -> None:

@@ -47,6 +47,7 @@ class DataSettings:
     train: Annotated[Paths, Field(min_length=1)]
     test: Paths
     test_limit: PositiveInt | None
+    bridge_only: bool
     drop_last: bool
 
 
@@ -99,7 +100,7 @@ class RolloutSettings:
 @dataclass(frozen=True)
 class SFTSettings:
     steps: NonNegativeInt
-    teacher: Literal["evidence", "demo"]
+    teacher: Literal["evidence", "bridge", "demo"]
     trajectories: FullPath | None
     demonstrations: PositiveInt
     batch_size: PositiveInt
@@ -155,7 +156,7 @@ class Config:
     validate_every: NonNegativeInt
     allow_changes: bool
     device: Literal["auto", "cpu", "cuda"]
-    precision: Literal["auto", "float32", "bfloat16"]
+    precision: Literal["auto", "fastest", "float32", "bfloat16"]
     demo: bool
     demo_world: Literal[1, 2]
     logger: Annotated[list[Literal["console", "tensorboard", "wandb"]], BeforeValidator(_as_list)]

@@ -36,7 +36,12 @@ from memsearcher.utils.settings import (
 from memsearcher.utils.user_code import Function
 
 _BEFORE_THEY_EXISTED = {"data.drop_last": False, "learner.mini_batches": "even"}  # Of settings that recipes change.
-_FIRST_DEMO = {"protocol.max_turns": 4, "loss.entropy_coef": 0.001, "learner.learning_rate": 3e-4}
+_FIRST_DEMO = {
+    "protocol.max_turns": 4,
+    "loss.entropy_coef": 0.001,
+    "loss.kl_coef": 0.001,
+    "learner.learning_rate": 3e-4,
+}
 _FUNCTIONS = ("reward", "advantage", "loss.objective", "agent", "retriever")
 
 

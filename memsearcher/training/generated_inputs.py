@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from memsearcher.agent.scripted import Teacher
+from memsearcher.datasets import two_wiki
 from memsearcher.demo.model import write_demo
 from memsearcher.demo.teacher import demo_teacher
 from memsearcher.demo.world import write_world
@@ -20,6 +21,8 @@ def generate_inputs(config: Config) -> None:
     """The model, the questions and the corpus, if the recipe asks for them."""
     if config.demo:
         write_demo(config.save_path / WORLD, config.protocol, config.seed, config.demo_world)
+    if (two_wiki.FOLDER / "corpus.jsonl").resolve() == config.retriever.corpus:
+        two_wiki.ensure_two_wiki(two_wiki.FOLDER.resolve())
 
 
 def generate_questions(folder: Path, seed: int) -> tuple[Path, Path]:

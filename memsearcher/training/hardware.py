@@ -75,8 +75,10 @@ def settled_device(config: Config, gpus_by_node: list[int]) -> Device:
 
 
 def settled_precision(config: Config, device: Device) -> Precision:
-    automatic: Precision = "bfloat16" if device == "cuda" else "float32"
-    return automatic if config.precision == "auto" else config.precision
+    if config.precision == "float32" or config.precision == "bfloat16":
+        return config.precision
+    is_faster = device == "cuda" or (config.precision == "fastest" and torch.cpu.get_capabilities().get("avx512_bf16"))
+    return "bfloat16" if is_faster else "float32"
 
 
 def _check_gpus(config: Config, gpus_by_node: list[int]) -> None:

@@ -42,7 +42,7 @@ _FREE_ON_RESUME = (
     *("learner.micro_batch_tokens", "learner.activation_checkpointing", "learner.max_skipped_updates"),
 )
 _NEVER_FREE = ("learner.lora_", "sft.", "demo", "replay_of")  # The checkpoints would not fit, or their reference.
-_SHAPE_WARM_START = ("model", "seed", "demo", "data.train", "protocol.", "sft.")
+_SHAPE_WARM_START = ("model", "seed", "demo", "data.train", "data.bridge_only", "protocol.", "sft.")
 _SHAPE_INDEX = ("seed", "demo", "retriever.corpus", "retriever.encoder", "retriever.vectors")
 _BUSY = "Another run is writing to {}. Wait for it, or set another save_path."
 _INPUTS = {

@@ -4,10 +4,10 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from one_process import IndexSearcher, answer_all, exact_match
 
-from memsearcher.agent.chat import Chat
 from memsearcher.agent.episode import Episode
 from memsearcher.agent.interfaces import Searcher
 from memsearcher.agent.protocol import PROTOCOL_FILE
@@ -42,8 +42,8 @@ async def blanked_after_the_first_turn(episode: Episode) -> Trajectory:
     return await memsearcher(episode)
 
 
-def open_agent(model: Path, index: Path, precision: str = "float32") -> Agent:
-    chat: Chat = load_chat(model, load_protocol(str(model / PROTOCOL_FILE)))
+def open_agent(model: Path, index: Path, precision: str = "float32", **limits: Any) -> Agent:
+    chat = load_chat(model, replace(load_protocol(str(model / PROTOCOL_FILE)), **limits))
     sampler = TransformersSampler(EngineSettings(model, "transformers", "cpu", precision, chat.max_context_tokens))
     return Agent(chat, sampler, IndexSearcher(index))
 

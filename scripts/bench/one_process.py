@@ -10,7 +10,7 @@ from typing import Any
 from memsearcher.agent.runner import Agent
 from memsearcher.agent.trajectory import Passage, Question, Trajectory
 from memsearcher.algorithm.group import Group, every_context
-from memsearcher.evaluation.metrics import score_answer
+from memsearcher.evaluation.metrics import score_question
 from memsearcher.inference.settings import EngineSettings
 from memsearcher.inference.tokenizer import load_chat
 from memsearcher.inference.transformers import TransformersSampler
@@ -84,4 +84,4 @@ def answer_all(agent: Agent, questions: Sequence[Question]) -> list[Trajectory]:
 
 def exact_match(questions: Sequence[Question], trajectories: Sequence[Trajectory]) -> float:
     pairs = zip(questions, trajectories, strict=True)
-    return fmean(score_answer(one.answer or "", question.golden_answers)["em"] for question, one in pairs)
+    return fmean(score_question(one.answer or "", question)["em"] for question, one in pairs)

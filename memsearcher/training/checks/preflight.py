@@ -15,8 +15,9 @@ from memsearcher.agent.protocol import PROTOCOL_FILE
 from memsearcher.agent.protocol_files import load_protocol
 from memsearcher.agent.trajectory import Question
 from memsearcher.datasets.corpus import read_corpus
-from memsearcher.datasets.questions import read_questions
+from memsearcher.datasets.questions import bare_title, read_questions
 from memsearcher.datasets.selection import Dataset, open_datasets, question_files
+from memsearcher.evaluation.metrics import mentions
 from memsearcher.inference.gpus import expects_gpus
 from memsearcher.inference.tokenizer import load_chat
 from memsearcher.inference.weights import causal_config
@@ -217,19 +218,34 @@ def describe_nodes(nodes: list[Node]) -> str:
 def _read_data(config: Config) -> tuple[list[Question], list[Dataset]]:
     _must_exist(config.data.train, "data.train (TRAIN_FILES), or run data/prepare_train_data.py for the paper's")
     _must_exist(config.data.test, "data.test (TEST_FILES) to held-out question files, or to []")
-    questions = []
+    questions, kept = [], Counter[bool]()
+
+    def keep(question: Question) -> bool:
+        kept[wanted := not config.data.bridge_only or _may_be_a_bridge(question)] += 1
+        return wanted
+
     for file in question_files(config.data.train):
-        questions += (in_file := read_questions(file))
+        questions += (in_file := list(filter(keep, read_questions(file))))
         unanswered = [question for question in in_file if not question.golden_answers]
         if unanswered and not config.functions.reward.is_own:
             raise UserError(
                 f"{file} has {len(unanswered)} questions without answers, the first {unanswered[0].text!r:.80}. "
                 "Training needs golden_answers for each: add them, or drop those rows."
             )
-    held_out = open_datasets(config.data.test, config.data.test_limit)
+    held_out = open_datasets(config.data.test, config.data.test_limit, keep=keep)
+    if kept[False]:
+        log.info("data.bridge_only leaves out %d of the %d questions.", kept[False], kept.total())
+    if not questions or not all(dataset.count for dataset in held_out):
+        raise UserError("data.train or a file of data.test has no bridge question. Set data.bridge_only=false.")
     if config.validate_every and not any(question.golden_answers for dataset in held_out for question in dataset):
         raise UserError("No question in data.test has an answer. Add golden_answers, or set validate_every=0.")
     return questions, held_out
+
+
+def _may_be_a_bridge(question: Question) -> bool:
+    """It has two supporting articles and does not name both, as a comparison would. Or they are not known."""
+    named = [mentions(question.text, bare_title(title)) for title in question.supporting_titles]
+    return not named or (len(named) == 2 and not all(named))
 
 
 def _must_exist(paths: list[Path], fix: str) -> None:

@@ -1,15 +1,22 @@
-"""The warm start's teacher for real questions."""
+"""The warm start's teachers for real questions."""
 
 import random
 import re
 from dataclasses import dataclass
 
+import regex
+
+from memsearcher.agent.parsing import format_call
 from memsearcher.agent.scripted import Script, answer, remember, search
 from memsearcher.agent.trajectory import Passage, Question
 from memsearcher.datasets.questions import bare_title
-from memsearcher.evaluation.metrics import normalize
+from memsearcher.evaluation.metrics import mentions, normalize
 
 _MAX_NOTE_WORDS = 30
+_NAME = r"\p{Lu}[\w'-]*(?:\.? (?:(?:of|de|von|van) )?\p{Lu}[\w'-]*)*"
+_NAME_OR_DATE = regex.compile(
+    rf"(?:\d\d? )?\p{{Lu}}\p{{Ll}}+ (?:\d\d?, )?\d{{4}}|\b\d{{3,4}}\b|(?<!^|[.!?] |\w){_NAME}"
+)
 
 
 def evidence_teacher(question: Question, rng: random.Random) -> Script:
@@ -37,6 +44,26 @@ def evidence_teacher(question: Question, rng: random.Random) -> Script:
         if (question.supporting_titles and not wanted) if yes_or_no else _holds(memory, gold):
             yield answer(gold)
             return
+
+
+def bridge_teacher(question: Question, rng: random.Random) -> Script:
+    """For questions that lead from one article to another, in few tokens. It never sees the golden answer.
+
+    It notes the name that links the two. Of the second article it notes a random name or date, and answers with that.
+    """
+    if len(question.supporting_titles) != 2:
+        return
+    first, second = sorted(question.supporting_titles, key=lambda title: not mentions(question.text, bare_title(title)))
+    link, named = bare_title(second), re.search(rf"{re.escape(bare_title(first))}( \(.*\))?", question.text, re.I)
+    passages = yield format_call(named[0] if named else question.text)
+    if not any(passage.title == first and link in passage.text for passage in passages):
+        return
+    yield remember(link)
+    passages = yield format_call(link)
+    text = " ".join(passage.text for passage in passages if passage.title == second)
+    if facts := [fact for fact in _NAME_OR_DATE.findall(text) if not mentions(fact, *link.split())]:
+        yield remember(f"{link}: {(fact := rng.choice(facts))}")
+        yield answer(fact, thinking=False)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from memsearcher.training.model_card import write_card
 from memsearcher.training.run_folder import StepLog
 from memsearcher.training.setup import Setup
 from memsearcher.training.sft.demonstrations import demonstrate, saved_demonstrations
-from memsearcher.training.sft.teachers import evidence_teacher
+from memsearcher.training.sft.teachers import bridge_teacher, evidence_teacher
 from memsearcher.training.stopping import retry_while, uninterrupted
 from memsearcher.utils.coroutines import run_to_end
 from memsearcher.utils.errors import ServiceError, UserError
@@ -59,7 +59,8 @@ async def _demonstrations(config: Config, setup: Setup) -> list[Trajectory]:
 
 
 def _teacher(config: Config) -> Teacher:
-    return teacher_of_the_demo(config) if config.sft.teacher == "demo" else evidence_teacher
+    teachers = {"evidence": evidence_teacher, "bridge": bridge_teacher, "demo": teacher_of_the_demo(config)}
+    return teachers[config.sft.teacher]
 
 
 def _fine_tune(config: Config, setup: Setup, demonstrations: list[Trajectory]) -> None:

@@ -1,0 +1,25 @@
+# @package _global_
+# A pretrained model learns two-hop questions on real Wikipedia text, on a CPU. docs/laptop.md has the results.
+defaults:
+  - override /protocol: laptop
+  - _self_
+
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+save_path: checkpoints/laptop-seed${seed}
+device: cpu
+precision: fastest
+steps: 60
+data:
+  dir: data/2wiki
+  train: ${data.dir}/train.jsonl
+  test: ${data.dir}/test.jsonl
+  bridge_only: true
+retriever:
+  corpus: ${data.dir}/corpus.jsonl
+  encoder: bm25-titles
+sampler: {engine: transformers}
+advantage: memory_credit
+rollout: {questions: 8, group_size: 1, branches: 5, save_every: 10, search_on_last_turn: false}
+loss: {kl_coef: 0, entropy_coef: 0, skip_tied_groups: true, old_policy: sampler}
+learner: {learning_rate: 3.0e-5, micro_batch_tokens: 2048, activation_checkpointing: false}
+sft: {steps: 70, teacher: bridge, demonstrations: 140, batch_size: 2, learning_rate: 3.0e-4}

@@ -1,0 +1,99 @@
+"""How many tokens each algorithm needs to take the demo from its warm start to a held-out EM of 0.85.
+
+    python scripts/bench/credit.py --out checkpoints/credit --json
+
+Every token that enters a model is counted: the sampler's prompts and replies, the scoring of memories, the reference
+model's pass and the learner's. Evaluation is not. Each algorithm first gets its own learning rate and questions a step,
+on the first seed and on questions that are split off from training. What `--out` already has is not repeated.
+"""
+
+import argparse
+import itertools
+import json
+import subprocess
+import sys
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from one_process import Trainer, answer_all, exact_match
+
+from memsearcher.datasets.questions import read_questions
+from memsearcher.training.config_files import load_config
+
+ALGORITHMS = {
+    "grpo": [],
+    "memory_credit": ["preset=memory_credit"],
+    "information_gain": ["advantage=information_gain"],
+    "tree_grpo": ["advantage=tree_grpo", "rollout.group_size=2", "rollout.branches=2"],
+}
+GRID = list(itertools.product((6e-4, 1.2e-3, 3e-4), (4, 16)))  # Learning rates, and questions a step.
+TARGET, BUDGET, CHECK_EVERY, VALIDATION = 0.85, 2_000_000, 25_000, 200
+COMPUTED = ("sampler", "information_gain", "learner")
+
+
+def warm_start(out: Path, seed: int) -> Path:
+    run = out / f"all-seed{seed}"  # As demo.py names it, so the two can share a folder.
+    model = run / "sft" / f"global_step_{load_config(['recipe=demo']).sft.steps}"
+    if not (model / "model.safetensors").exists():
+        command = [sys.executable, "-m", "memsearcher", "sft", "recipe=demo", f"seed={seed}", f"save_path='{run}'"]
+        subprocess.run(command, check=True, stdout=sys.stderr)
+    return model
+
+
+def train(out: Path, name: str, seed: int, rate: float, size: int, tuning: bool, budget: int) -> dict[str, Any]:
+    """Until the target or the budget is reached."""
+    record = out / "credit" / f"{name}-seed{seed}-{rate}-{size}{'-tuning' * tuning}.json"
+    if record.exists():
+        return dict(json.loads(record.read_text()))
+    run = (model := warm_start(out, seed)).parents[1]
+    questions = read_questions(run / "world" / "train.jsonl")
+    tested = questions[-VALIDATION:] if tuning else read_questions(run / "world" / "held_out.jsonl")
+    settings = [*ALGORITHMS[name], f"seed={seed}", f"learner.learning_rate={rate}", f"rollout.questions={size}"]
+    trainer = Trainer(load_config(["recipe=demo", *settings]), model, run / "index", questions[:-VALIDATION])
+    tokens, checked, reached, steps = 0, 0, False, 0
+    while tokens < budget and not reached:
+        trainer.step(steps := steps + 1)
+        if (tokens := sum(trainer.tokens[kind] for kind in COMPUTED)) >= checked + CHECK_EVERY:
+            checked, stages = tokens, ((tested[:20], 0.55), (tested[:100], 0.75), (tested, TARGET))  # Most fail early.
+            reached = all(exact_match(part, answer_all(trainer.agent, part)) >= least for part, least in stages)
+    result = {"reached": reached, "tokens": tokens, "steps": steps, **trainer.tokens}
+    print(record.stem, result, file=sys.stderr, flush=True)
+    record.parent.mkdir(exist_ok=True)
+    record.write_text(json.dumps(result))
+    return result
+
+
+def measure(out: Path, name: str, seeds: list[int]) -> dict[str, Any]:
+    best, fewest = GRID[0], BUDGET
+    for setting in GRID:  # A run stops once it cannot win.
+        tried = train(out, name, seeds[0], *setting, tuning=True, budget=fewest)
+        if tried["reached"] and tried["tokens"] < fewest:
+            best, fewest = setting, tried["tokens"]
+    runs = [train(out, name, seed, *best, tuning=False, budget=BUDGET) for seed in seeds]
+    result: dict[str, Any] = {"learning_rate": best[0], "questions": best[1]}
+    result["seeds_reached"] = sum(run["reached"] for run in runs)
+    result["tokens"] = round(fmean(run["tokens"] for run in runs))  # One that fell short counts as its budget.
+    for kind in (*COMPUTED, "generated"):
+        result[f"{kind}_tokens"] = round(fmean(run.get(kind, 0) for run in runs))
+    return result | {f"tokens_seed{seed}": run["tokens"] for seed, run in zip(seeds, runs, strict=True)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--out", type=Path, default=Path("checkpoints/credit"))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
+    parser.add_argument("--algorithms", nargs="+", choices=ALGORITHMS, default=["grpo", "memory_credit"])
+    parser.add_argument("--json", action="store_true")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    results = {name: measure(arguments.out.resolve(), name, arguments.seeds) for name in arguments.algorithms}
+    for result in results.values() if "grpo" in results else ():
+        result["share_of_grpo"] = round(result["tokens"] / results["grpo"]["tokens"], 3)
+    flat = {f"{name}_{key}": value for name, result in results.items() for key, value in result.items()}
+    print(json.dumps(flat) if arguments.json else "\n".join(f"{name}: {value}" for name, value in flat.items()))
+
+
+if __name__ == "__main__":
+    main()
