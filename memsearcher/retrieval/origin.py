@@ -77,7 +77,7 @@ class Documents:
         """The list of files is written into the folder `out`."""
         files, added, found = self._files(), Counter[str | None](), 0
         progress = Progress("Reading files", len(files))
-        store = PassageStore(self._index) if self._index and self._known else []
+        store: PassageStore | list[Passage] = PassageStore(self._index) if self._index and self._known else []
         with (out / FILES).open("w") as listing, ExitStack() as stack:
             stack.callback(stop_converter)
             for file in files:

@@ -41,7 +41,7 @@ def write_postings(folder: Path, passages: Iterable[list[str]]) -> None:
         with (folder / "data.csc.index.npy").open("wb") as data, (folder / "indices.csc.index.npy").open("wb") as rows:
             for out, kind in ((data, "<f4"), (rows, "<i4")):
                 header = {"descr": kind, "fortran_order": False, "shape": (int(starts[-1]),)}
-                np.lib.format.write_array_header_1_0(out, header)
+                np.lib.format.write_array_header_1_0(out, header)  # type: ignore[no-untyped-call]
             for postings in runs.merged(starts):
                 norm = index.k1 * ((1 - index.b) + index.b * lengths[postings["row"]] / mean_length)
                 scores = idf[postings["term"]] * (postings["count"] / (norm + postings["count"]))

@@ -34,7 +34,7 @@ def reuse_vectors(old: Path, new: Path, encode: Callable[[Path, Sequence[int]], 
     first_fresh = kept.num_rows + 1  # With a gap, so that no run of places spans both files.
     places[missing] = first_fresh + np.arange(len(missing))
 
-    encoded = old / f"{_ENCODED}{hashlib.sha256(hashes[missing]).hexdigest()[:16]}"
+    encoded = old / f"{_ENCODED}{hashlib.sha256(hashes[missing].tobytes()).hexdigest()[:16]}"
     forget_encoded(old, but=encoded)
     require_space(new, 4 * kept.dim * (len(hashes) + len(missing) * (not encoded.exists())))
     fresh = kept

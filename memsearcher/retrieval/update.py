@@ -62,7 +62,7 @@ class _Update:
                 f"{folder} does not record the corpus that it was built from. Name that once, with "
                 f"`{self._naming_command()}`, or build the index again with `{self._build_command('CORPUS', reading)}`."
             )
-        self._origin = Origin.of(corpus, reading, self._before and self._before.weights)
+        self._origin = Origin.of(corpus, reading, self._before.weights if self._before else None)
 
     def run(self) -> None:
         folder, manifest, origin = self._folder, self._manifest, self._origin
