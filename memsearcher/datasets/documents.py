@@ -58,7 +58,7 @@ def read_document(folder: Path, file: Path, encoding: str | None = None) -> list
     except UserError as error:
         raise UserError(_one_line(error)) from None
     except OSError as error:
-        raise UserError(f"{_one_line(file)} cannot be read ({error.strerror}). Check its permissions.") from None
+        raise UserError(f"{_one_line(file)} cannot be read ({error.strerror}). Check it and its permissions.") from None
     name = encodable(file.relative_to(folder).as_posix())
     return [
         Passage(Citation(name, page).passage_id(number), encodable(f'"{" ".join(title.split())}"\n{text}'))

@@ -146,6 +146,11 @@ def test_signs_that_markdown_uses_stay_as_they_were_written(tmp_path):
         assert signs in " ".join(text for _, _, text in read(file)), file
 
 
+def test_a_cell_of_a_docx_keeps_its_signs(tmp_path):
+    signs = r"2*3*4 * 5 * [1](2) __init__ <b> C:\dir\_x &amp;"
+    assert f"\n{signs} | 230 °C" in read(edited("handbook.docx", tmp_path, "Rye", signs))[1][2]
+
+
 def test_a_sentence_that_a_page_cuts_is_whole_and_cited_where_it_begins():
     pages = [
         Page(1, [Block("heading", "Reef", 2), Block("paragraph", "It is low. The town's li-")]),

@@ -40,7 +40,7 @@ class _Converter:
     """One process serves file after file, as starting it takes longer than most of them."""
 
     def __init__(self) -> None:
-        import psutil
+        import psutil  # type: ignore[import-untyped]
 
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:

@@ -34,14 +34,15 @@ _LOCKED = "is locked with a password. Save a copy without one."
 _OFFICE = "application/vnd.openxmlformats-officedocument"
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0"  # Word and PowerPoint also wrap a locked file in their old format.
 _AROUND_THE_TEXT = (
-    "head, script, style, noscript, template, iframe, svg, img, button, input, select, nav, "
+    "head, script, style, noscript, template, iframe, svg, img, audio, video, button, input, select, nav, "
     "[hidden], [style*='display:none'], [style*='display: none'], "
     "[role=navigation], [role=banner], [role=contentinfo], [role=search], "
     "footer:not(main *, article *, section *, blockquote *), header:has(nav):not(:has(h1), main *, article *)"
 )
 _INLINE = "a abbr b cite code em font i ins kbd mark samp small span strong tt u var".split()
+_LINK = re.compile(r"\[([^][]*)\]\((?:[a-z]+:|#)[^()\s]*\)")
 _NOTE_MARK = re.compile(r"\[\^\d+\]")
-_MARKDOWN = MarkdownIt("js-default").disable("reference")  # With tables, and with `<b>` as text.
+_MARKDOWN = MarkdownIt("js-default").disable(["reference", "link", "image"])  # `<b>` and `[1](2)` are text.
 
 
 def convert(file: Path, encoding: str | None) -> list[Page]:
@@ -78,7 +79,7 @@ def _docx(data: bytes) -> list[Page]:
         text = _tidy(_NOTE_MARK.sub("", content.get("text") or ""))
         if content["node_type"] == "table":
             rows = itertools.groupby(content["grid"]["cells"], lambda cell: cell["row"])
-            body.append(_table([_NOTE_MARK.sub("", cell["content"]) for cell in row] for _, row in rows))
+            body.append(_table([_cell(cell["content"]) for cell in row] for _, row in rows))
         elif text and content["node_type"] in ("title", "heading"):
             body.append(Block("heading", text, content.get("level", 0)))
         elif text:
@@ -86,12 +87,19 @@ def _docx(data: bytes) -> list[Page]:
     return [Page(None, [*body, *[Block("heading", "Footnotes", 2)] * bool(notes), *notes])]
 
 
+def _cell(content: str) -> str:
+    """xberg marks emphasis and links in a cell as Markdown does, but escapes none of the cell's own signs."""
+    text = re.sub(r"</?u>|~~", "", _NOTE_MARK.sub("", content))
+    text = re.sub(r"(\*{2,3}|(?<!\w)\*(?! ))([^*]+)\1", r"\2", text)
+    return _LINK.sub(r"\1", text)
+
+
 def _pptx(data: bytes) -> list[Page]:
     """Only the Markdown tells a title from the rest, and only the plain text is exact."""
     pages = []
     plain, marked = (_office(data, "presentationml.presentation", form).pages or [] for form in ("plain", "markdown"))
     for slide, twin in zip(plain, marked, strict=True):
-        titles = [block for block in _blocks(twin.content) if block.kind == "heading"][:1]
+        titles = [block for block in _blocks(_LINK.sub(r"\1", twin.content)) if block.kind == "heading"][:1]
         blocks = titles.copy()
         lines = f"{slide.content}\n\n{slide.speaker_notes or ''}".split("\n")
         for have_cells, group in itertools.groupby(lines, lambda line: "\t" in line):
@@ -187,8 +195,8 @@ def _blocks(markdown: str) -> Iterator[Block]:
 
 
 def _plain(inline: Token) -> str:
-    """Without emphasis, pictures and the addresses of links."""
-    parts = [" " if part.tag == "br" else part.content for part in inline.children or () if part.type != "image"]
+    """Without the marks of emphasis."""
+    parts = [" " if part.tag == "br" else part.content for part in inline.children or ()]
     return _tidy("".join(parts))
 
 
