@@ -10,12 +10,16 @@ from memsearcher import MemSearcher
 
 # It changes memory and speed, and never the gradient.
 CHANGED_DEFAULTS = {"learner.activation_checkpointing"}
+# For the demo's new world. A run that began in the old one keeps the old values: see tests/demo.
+CHANGED_IN_THE_DEMO = {"protocol.max_turns", "loss.kl_coef", "loss.entropy_coef", "learner.learning_rate"}
 
 
 def test_flags_settings_and_names_have_their_values():
     released, now = json.loads((ROOT / "tests/stored/interface_84c7ca7.json").read_text()), describe()
     assert released.keys() <= now.keys()
-    assert {key.rpartition(" ")[2] for key, value in released.items() if now[key] != value} == CHANGED_DEFAULTS
+    changed = [key for key, value in released.items() if now[key] != value]
+    assert {key.rpartition(" ")[2] for key in changed if not key.startswith("demo")} == CHANGED_DEFAULTS
+    assert {key.rpartition(" ")[2] for key in changed if key.startswith("demo")} == CHANGED_IN_THE_DEMO
 
 
 def test_a_program_that_gives_every_argument(index):

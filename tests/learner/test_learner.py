@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import ranks
+from support import branching, ranks
 from support.commands import ROOT, environment
 from support.learning import (
     LOSS,
@@ -154,7 +154,7 @@ def two_ranks(tmp_path_factory):
     finally:
         for process in processes:
             process.kill()
-    return folder, torch.load(folder / "results.pt")
+    return folder, torch.load(folder / "results.pt", weights_only=False)
 
 
 @pytest.mark.parametrize("tokens", [64, 4096])
@@ -177,6 +177,17 @@ def test_two_ranks_give_the_plain_loss_and_gradient_on_random_trees(two_ranks, f
 def test_two_ranks_take_the_optimiser_steps_that_one_does_on_either_path(two_ranks, family):
     folder, results = two_ranks
     assert relative_error(results["steps", family], ranks.several_steps(folder / family / "model")) < 1e-5
+
+
+@pytest.mark.parametrize("case", branching.CASES)
+def test_two_ranks_give_branches_and_memories_the_plain_credit(two_ranks, case):
+    folder, results = two_ranks
+    (groups, gradient), (alone, _) = results[case], branching.learn(case, folder / "model")
+    found, expected = (
+        [x for g in own for turns in g.advantages for pair in turns for x in pair] for own in (groups, alone)
+    )
+    assert found == pytest.approx(expected, abs=1e-3)
+    assert relative_error(gradient, branching.plain_gradient_of_trees(folder / "model", groups)) < 1e-4
 
 
 def test_two_ranks_train_the_adapters_that_one_does(two_ranks):

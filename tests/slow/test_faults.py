@@ -8,6 +8,8 @@ import time
 from contextlib import contextmanager
 
 import pytest
+import torch
+from safetensors.torch import load_file
 from support.commands import MEMSEARCHER, free_port, read_jsonl, run, running_server
 from support.runs import RANK, RETRIEVER, SHORT, WORKER, Trainer, assert_same_training, before_grpo
 
@@ -142,3 +144,21 @@ def test_one_of_two_ranks_dies_and_the_run_then_resumes_on_one(reference, tmp_pa
     found, expected = (read_jsonl(folder / "metrics.jsonl") for folder in (trainer.folder, reference))
     assert [line["step"] for line in found] == list(range(1, 10))
     assert found[0]["grad_norm"] == pytest.approx(expected[0]["grad_norm"], rel=1e-4)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_branching_and_information_gain_resume_and_replay_to_the_same_end(reference, tmp_path, ranks):
+    settings = [*SETTINGS, "preset=memory_credit", "steps=4", "save_every=2", "rollout.save_every=1"]
+    settings += [f"cluster.ranks_per_node={ranks}"]
+    straight = before_grpo(reference, tmp_path / "straight")
+    run(*MEMSEARCHER, "train", *settings, f"save_path={straight}").ok()
+    with Trainer(before_grpo(reference, tmp_path / "killed"), settings) as trainer:
+        trainer.start().after_step(3).driver.kill()
+        assert trainer.finish().status == -9
+        assert "Resuming after step 2" in trainer.start().finish().ok().err
+    assert_same_training(trainer.folder, straight)
+    assert any(row.get("fork") and row["turn_advantages"] for row in read_jsonl(straight / "rollout/step_4.jsonl"))
+    if ranks == 1:
+        run(*MEMSEARCHER, "replay", straight, *settings, f"save_path={tmp_path / 'replay'}").ok()
+        weights = (load_file(folder / "global_step_4/model.safetensors") for folder in (tmp_path / "replay", straight))
+        torch.testing.assert_close(*weights, atol=1e-6, rtol=0)

@@ -29,7 +29,7 @@ from support.commands import (
     traced,
 )
 from support.runs import SHORT, Trainer, assert_same_training, before_grpo
-from support.world import QUESTIONS, FixedSearcher, play
+from support.world import QUESTIONS, play
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from memsearcher.agent.protocol_files import load_protocol
@@ -109,7 +109,7 @@ def test_eval_of_the_export_gives_the_run_s_own_result(demo, tmp_path, cli):
 def test_evaluation_shows_a_model_the_prompts_that_training_did(demo):
     export = demo / "global_step_4"
     chat = load_chat(export, load_protocol(str(export)))
-    row = next(row for row in read_jsonl(demo / "rollout/step_1.jsonl") if row["answer"] and len(row["turns"]) == 2)
+    row = next(row for row in read_jsonl(demo / "rollout/step_1.jsonl") if row["answer"] and len(row["turns"]) == 3)
     contexts = [turn["context"] for turn in row["turns"]]
     replies = []
     for context in contexts:
@@ -118,8 +118,13 @@ def test_evaluation_shows_a_model_the_prompts_that_training_did(demo):
                 replies.append([])
             if own:
                 replies[-1].append(context["token_ids"][position])
-    passages = [Passage(**passage) for passage in row["turns"][0]["searches"][0]["passages"]]
-    replayed, _ = play(replies, chat, FixedSearcher(passages), row["question"])
+    searches = (turn["searches"][0]["passages"] for turn in row["turns"])
+
+    class Recorded:
+        async def search(self, query, top_n):
+            return [Passage(**passage) for passage in next(searches)]
+
+    replayed, _ = play(replies, chat, Recorded(), row["question"])
     assert [turn.context.token_ids for turn in replayed.turns] == [context["token_ids"] for context in contexts]
 
 
