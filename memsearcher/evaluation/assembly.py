@@ -33,10 +33,15 @@ async def start_agent(policy: Policy, options: AgentOptions, stack: AsyncExitSta
         return Agent(policy.chat, policy.start(), _NoSearcher())
     if not isinstance(url, str):
         return Agent(policy.chat, policy.start(), FunctionSearcher(url), code=options.code)
-    url = url if "://" in url else stack.enter_context(embedded_retriever(Path(url).expanduser()))
-    retry_policy = RetryPolicy(min(options.timeout, SEARCH_SECONDS), options.retry_policy.attempts)
-    searcher = await stack.enter_async_context(SearchClient(url, retry_policy))
+    searcher = await start_searcher(url, options, stack)
     return Agent(policy.chat, policy.start(), searcher, code=options.code)
+
+
+async def start_searcher(place: str, options: AgentOptions, stack: AsyncExitStack) -> SearchClient:
+    """For a URL or an index folder."""
+    url = place if "://" in place else stack.enter_context(embedded_retriever(Path(place).expanduser()))
+    retry_policy = RetryPolicy(min(options.timeout, SEARCH_SECONDS), options.retry_policy.attempts)
+    return await stack.enter_async_context(SearchClient(url, retry_policy))
 
 
 class _NoSearcher:

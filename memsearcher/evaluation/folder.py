@@ -59,7 +59,9 @@ def claim_folder(out: Path, settings: Settings, datasets: Sequence[Dataset]) -> 
         yield
 
 
-def check_unchanged(path: Path, settings: Settings, may_differ: Callable[[Settings, Settings], set[str]]) -> None:
+def check_unchanged(
+    path: Path, settings: Settings, may_differ: Callable[[Settings, Settings], set[str]], fix: str = _OTHER_FOLDER
+) -> None:
     if not path.is_file():
         return
     before, now = dict(flatten(read_record(path))), dict(flatten(json.loads(json.dumps(settings))))
@@ -67,7 +69,7 @@ def check_unchanged(path: Path, settings: Settings, may_differ: Callable[[Settin
     if changed := [key for key in before | now if before.get(key) != now.get(key) and key not in free]:
         told = "; ".join(f"{key} was {before.get(key)!r:.60}, not {now.get(key)!r:.60}" for key in changed[:3])
         raise OtherSettings(
-            f"{path.parent} holds results made with other settings: {told}. Use those to resume, or {_OTHER_FOLDER}."
+            f"{path.parent} holds results made with other settings: {told}. Use those to resume, or {fix}."
         )
 
 

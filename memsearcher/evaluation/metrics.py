@@ -19,6 +19,7 @@ EM_SUM = "em_sum"  # How many parts of a multi-objective question are right.
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ALL_OR_NOTHING = {"yes", "no", "noanswer"}
 _CJK = re.compile("[\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U000323af]")
+_END_OF_SENTENCE = re.compile(r"(?<=[.!?])(?<!\b\w\.)(?<!\b[A-Z][a-z]\.)\s+|(?<=[\u3002\uff01\uff1f])|\n")
 
 
 def normalize(text: str) -> str:
@@ -83,6 +84,16 @@ def mentions(text: str, *names: str) -> bool:
     likely = [words for words in map(_name_words, names) if words and all(word in text for word in words)]
     spelled = f" {' '.join(_words(text))} " if likely else ""  # The slow part, which few texts reach.
     return any(f" {' '.join(words)} " in spelled for words in likely)
+
+
+def words_of(text: str) -> list[str]:
+    """As `mentions` compares them."""
+    return _words(_folded(text))
+
+
+def sentences(text: str) -> list[str]:
+    """A full stop after an initial or a title such as Dr. ends none."""
+    return [sentence.strip() for sentence in _END_OF_SENTENCE.split(text) if sentence.strip()]
 
 
 @functools.lru_cache(maxsize=1024)
