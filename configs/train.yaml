@@ -95,7 +95,7 @@ learner:
 sft:                      # The warm start, before GRPO.
   steps: 0                # 0 starts GRPO from the model as it is.
   teacher: evidence       # Or demo.
-  trajectories: null      # In place of a teacher: the right answers in a run's rollout folder, or in one file of it.
+  trajectories: null      # In place of a teacher: the right answers in one or several evaluation or rollout folders.
   demonstrations: 1000    # At most this many, a training question each.
   batch_size: 16          # Demonstrations in a step.
   learning_rate: 1.0e-5   # The peak: it rises for a twentieth of the steps, then falls to 0.

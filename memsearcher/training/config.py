@@ -97,7 +97,7 @@ class RolloutSettings:
 class SFTSettings:
     steps: NonNegativeInt
     teacher: Literal["evidence", "demo"]
-    trajectories: FullPath | None
+    trajectories: FullPath | list[FullPath] | None
     demonstrations: PositiveInt
     batch_size: PositiveInt
     learning_rate: PositiveFloat
