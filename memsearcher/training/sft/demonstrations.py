@@ -1,7 +1,9 @@
 """Demonstrations: the agent loop itself, with a teacher in the model's place, so they meet the very same prompts."""
 
 import asyncio
+import logging
 import random
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,12 +12,18 @@ from memsearcher.agent.interfaces import Completion, Request, Searcher
 from memsearcher.agent.runner import Agent, AgentCode
 from memsearcher.agent.scripted import Script
 from memsearcher.agent.trajectory import Passage, Question, Trajectory
+from memsearcher.datasets.questions import stream_questions
+from memsearcher.datasets.selection import question_files
 from memsearcher.datasets.trajectories import read_rollouts
-from memsearcher.evaluation.metrics import score_answer
+from memsearcher.evaluation.metrics import normalize, score_question
+from memsearcher.training.sft.distillation import Evaluation, LeftOut, Lesson, Unusable, open_evaluation
 from memsearcher.training.sft.teachers import Teacher
+from memsearcher.utils.coroutines import run_to_end
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.progress import Progress
 from memsearcher.utils.run_layout import ROLLOUTS, rollout_files
+
+log = logging.getLogger(__name__)
 
 _AT_ONCE = 64
 
@@ -25,11 +33,9 @@ async def demonstrate(
 ) -> list[Trajectory]:
     """Up to `count` trajectories that end in an answer, from questions in a seeded order."""
 
-    code = AgentCode("memsearcher" if chat.protocol.has_own_agent else None)  # A teacher's replies follow its order.
-
     async def demonstrate_one(row: int) -> Trajectory:
-        policy = ScriptedPolicy(teacher(questions[row], random.Random(f"teacher/{seed}/{row}")), chat, searcher)
-        return await Agent(chat, sampler=policy, searcher=policy, code=code).run(questions[row].text)
+        script = teacher(questions[row], random.Random(f"teacher/{seed}/{row}"))
+        return await _play(script, questions[row].text, chat, searcher)
 
     rows = random.Random(f"demonstrations/{seed}").sample(range(len(questions)), len(questions))
     count = min(count, len(rows))
@@ -47,25 +53,86 @@ async def demonstrate(
     return kept
 
 
-def saved_demonstrations(source: Path, count: int, chat: Chat) -> list[Trajectory]:
-    """A right trajectory for each question, the latest steps first. Its tokens are used as they were sampled."""
+def saved_demonstrations(
+    sources: Path | Sequence[Path], count: int, chat: Chat, test: Sequence[Path] = (), quiet: bool = False
+) -> list[Trajectory]:
+    """A right trajectory for each question, from the first source that has one. `test` is the run's `data.test`."""
+    opened = {source: open_evaluation(source) for source in ([sources] if isinstance(sources, Path) else sources)}
+    files = question_files(test) if any(opened.values()) else []
+    held_out = {normalize(question.text) for file in files for question in stream_questions(file)}
+    kept: dict[str, Trajectory] = {}
+    for source, evaluation in opened.items():
+        if not source.exists():
+            raise UserError(f"{source} does not exist. Set sft.trajectories to an evaluation's or a run's folder.")
+        if evaluation is None:
+            for question, trajectory in _from_rollouts(source, count, chat).items():
+                kept.setdefault(question, trajectory)
+        elif len(kept) < count:
+            before = len(kept)
+            left_out, shortened = run_to_end(_from_evaluation(evaluation, count, chat, held_out, kept))
+            told = "; ".join(f"{number} {reason}" for reason, number in left_out.most_common()) or "none"
+            if not kept and source == list(opened)[-1]:
+                raise UserError(
+                    f"sft.trajectories gives no demonstration. Left out of {source}: {told}. Evaluate a stronger "
+                    "teacher on data.train, raise the student's budgets, or set sft.trajectories=null."
+                )
+            if not quiet:
+                log.info("%s gives %d demonstrations. Left out: %s.", source, len(kept) - before, told)
+                if shortened:
+                    log.info("In %d of them, a stock thought replaces one over max_reply_tokens.", shortened)
+                if left_out[LeftOut.HELD_OUT]:
+                    log.warning("%s has questions of data.test, which are not learnt. Evaluate on data.train.", source)
+    return list(kept.values())[:count]
+
+
+async def _from_evaluation(
+    evaluation: Evaluation, count: int, chat: Chat, held_out: set[str], kept: dict[str, Trajectory]
+) -> tuple[Counter[LeftOut], int]:
+    """Adds to `kept`, until it has `count`. Gives what was left out, and how many lost a thought."""
+    left_out, shortened = Counter[LeftOut](), 0
+    for row in evaluation.rows():
+        try:
+            if normalize(row["question"]) in held_out:
+                raise Unusable(LeftOut.HELD_OUT)
+            lesson = Lesson(row, evaluation.protocol, chat)
+            if row["question"] in kept:
+                raise Unusable(LeftOut.REPEATED)
+            lesson.check(trajectory := await _play(lesson.script(), row["question"], chat, lesson))
+        except Unusable as unusable:
+            left_out.update(unusable.args)
+            continue
+        kept[row["question"]] = trajectory
+        shortened += lesson.shortened
+        if len(kept) == count:
+            break
+    return left_out, shortened
+
+
+def _from_rollouts(source: Path, count: int, chat: Chat) -> dict[str, Trajectory]:
+    """The latest steps first. Their tokens are used as they were sampled."""
     run = source.parent if source.name == ROLLOUTS else source
     kept: dict[str, Trajectory] = {}
     for file in reversed(rollout_files(run).values()) if source.is_dir() else [source]:
         for question, trajectories in read_rollouts(file):
             prompt = chat.encode(chat.prompt(question.text, ""))
             for trajectory in trajectories:
-                right = trajectory.answer and score_answer(trajectory.answer, question.golden_answers)["em"]
+                right = trajectory.answer and score_question(trajectory.answer, question)["em"] == 1
                 if right and trajectory.contexts[0].token_ids[: len(prompt)] == prompt:
                     kept.setdefault(question.text, trajectory)
             if len(kept) == count:
-                return list(kept.values())
+                return kept
     if not kept:
         raise UserError(
             f"{source} has no right answer that was made with this tokenizer and protocol. "
-            "Set sft.trajectories to the rollout folder of such a run, or to null."
+            "Set sft.trajectories to the rollout folder of such a run, to an evaluation's folder, or to null."
         )
-    return list(kept.values())
+    return kept
+
+
+async def _play(script: Script, question: str, chat: Chat, searcher: Searcher) -> Trajectory:
+    code = AgentCode("memsearcher" if chat.protocol.has_own_agent else None)  # A teacher's replies follow its order.
+    policy = ScriptedPolicy(script, chat, searcher)
+    return await Agent(chat, sampler=policy, searcher=policy, code=code).run(question)
 
 
 class ScriptedPolicy:

@@ -47,7 +47,7 @@ def warm_start(config: Config, setup: Setup) -> Path:
 async def _demonstrations(config: Config, setup: Setup) -> list[Trajectory]:
     settings, teacher = config.sft, _TEACHERS[config.sft.teacher]
     if settings.trajectories:
-        return saved_demonstrations(settings.trajectories, settings.demonstrations, setup.chat)
+        return saved_demonstrations(settings.trajectories, settings.demonstrations, setup.chat, config.data.test)
     async with open_searcher(setup.retriever) as client:
         kept = await demonstrate(teacher, setup.questions, settings.demonstrations, setup.chat, client, config.seed)
     if not kept:

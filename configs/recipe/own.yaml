@@ -1,0 +1,18 @@
+# @package _global_
+# A small agent for your own index and the questions of `data generate`, on a CPU: see docs/own-agent.md.
+defaults:
+  - override /protocol: brief
+  - _self_
+
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+save_path: checkpoints/own
+steps: 2
+data:
+  dir: my-questions
+  train: ${data.dir}/train.jsonl
+  test: ${data.dir}/test.jsonl
+retriever:
+  index: my-index
+rollout: {questions: 4, group_size: 4}
+learner: {learning_rate: 1.0e-5, micro_batch_tokens: 1024, activation_checkpointing: false}
+sft: {steps: 24, batch_size: 2, learning_rate: 3.0e-4}
