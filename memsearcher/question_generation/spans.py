@@ -8,7 +8,7 @@ from memsearcher.evaluation.metrics import mentions, sentences, words_of
 
 MAX_ANSWER_WORDS = 8  # Each Chinese, Japanese or Korean character is one.
 
-_MAX_SENTENCE_CHARS = 1000
+_MAX_SENTENCE_CHARS, _CHARS_A_LEVEL = 1000, 100
 _MONTH = "(?:January|February|March|April|May|June|July|August|September|October|November|December)"
 _LITERAL = re.compile(
     rf"`(?P<code>[^`\s][^`]*)`|\b(?:\d\d? {_MONTH}|{_MONTH} \d\d?,|{_MONTH}) \d{{4}}\b"
@@ -23,6 +23,7 @@ _OPENERS = frozenset("the a an in on at by for from with after before when while
 class Span:
     answer: str
     sentence: str
+    difficulty: int = 0  # For a weak model that is to ask for it.
 
 
 def answer_spans(passage: Passage) -> list[Span]:
@@ -32,7 +33,7 @@ def answer_spans(passage: Passage) -> list[Span]:
         literals = [found["code"] or found[0] for found in _LITERAL.finditer(sentence)]
         for answer in (*_names(_LITERAL.sub(",", sentence)), *literals):
             if is_short(answer) and not mentions(passage.title, answer):
-                spans.setdefault(answer, Span(answer, sentence))
+                spans.setdefault(answer, _span(answer, sentence, passage.title))
     return list(spans.values())
 
 
@@ -42,6 +43,21 @@ def short_sentences(passage: Passage) -> list[str]:
 
 def is_short(answer: str) -> bool:
     return 0 < len(words_of(answer)) <= MAX_ANSWER_WORDS
+
+
+def _span(answer: str, sentence: str, title: str) -> Span:
+    """Without the asides that do not hold it. Dates and agents in short sentences are the easiest to ask for."""
+    sentence = (
+        re.sub(r"\s*\([^()]*\)", lambda aside: aside[0] * (answer in aside[0]), sentence)
+        if "(" not in answer
+        else sentence
+    )
+    is_plain = re.search(r"\b\d{4}$", answer) or f" by {answer}" in sentence
+    is_lone_word = " " not in answer and answer[0].isupper() and not answer.isupper()  # Often an adjective.
+    is_alias = any(len(word) > 3 and word in words_of(title) for word in words_of(answer))
+    return Span(
+        answer, sentence, len(sentence) // _CHARS_A_LEVEL + 2 * (not is_plain) + 2 * is_lone_word + 3 * is_alias
+    )
 
 
 def _names(sentence: str) -> list[str]:

@@ -20,7 +20,7 @@ Model = Callable[[Prompt, str], Awaitable[str | None]]  # Its reply to that user
 
 _LINKS_TRIED = 4
 _MAX_READ_CHARS = 800
-_PLAIN_SENTENCE_CHARS = 250
+_MAX_ALIAS_WORDS = 2  # More than the answer has. With yet more, the answer is only a part of what was asked.
 _QUESTION = re.compile(r".{1,400}[?\uff1f\u061f]\"?")
 _KEPT_SHARE = 0.6  # Of each hop's longer words, in a question that joins them.
 _LABEL = re.compile(r"^[\s*#]*(?:(?:question|term)[\s*]*:)?[\s*]*|[\s*]+$", re.IGNORECASE)
@@ -90,7 +90,7 @@ class QuestionWriter:
                 second = await self._hop(
                     link.passage,
                     span.answer,
-                    min(link.spans, key=lambda span: (_difficulty(span), rng.random())),
+                    min(link.spans, key=lambda span: (span.difficulty, rng.random())),
                     linked=True,
                 )
                 outcome.questions.append(_fields(await self._joined(first, second), first, second))
@@ -106,7 +106,7 @@ class QuestionWriter:
         if visit >= len(spans):
             raise Dropped(Reason.NOTHING_TO_ASK)
         rng.shuffle(spans)
-        spans.sort(key=_difficulty)
+        spans.sort(key=lambda span: span.difficulty)
         names = [span for span in spans if re.match(r"[^\W\d]", span.answer)][:_LINKS_TRIED]
         links = {span: await self._link(passage, span.answer) for span in names}
         span = sorted(spans, key=lambda span: not links.get(span))[visit]
@@ -155,7 +155,9 @@ class QuestionWriter:
         text = passage.text if len(passage.text) <= _MAX_READ_CHARS else span.sentence
         lines = await self._lines(READ, text=_shown(passage.title, text), question=question)
         read = parse_answer("\n".join(lines)) or "".join(lines[:1]).removeprefix("Answer:").strip(" .")
-        if not (mentions(read, span.answer) and is_short(read)):
+        is_its_year = re.fullmatch(r"\d{4}", read) and span.answer.endswith(f" {read}")
+        agrees = is_its_year or mentions(read, span.answer)
+        if not agrees or len(words_of(read)) > len(words_of(span.answer)) + _MAX_ALIAS_WORDS:
             raise Dropped(Reason.OTHER_ANSWER, f"{question} {read}")
         is_alias = words_of(read) != words_of(span.answer) and mentions(text, read)  # As "30 days" is of "30".
         return _Hop(question, (span.answer, read) if is_alias else (span.answer,), passage)
@@ -190,11 +192,6 @@ class QuestionWriter:
         if (reply := await self.model(prompt, fill(prompt.user, **slots))) is None:
             raise Dropped(Reason.REPLY_CUT)
         return _lines_of(reply)
-
-
-def _difficulty(span: Span) -> tuple[bool, bool]:
-    """A long sentence confuses a weak model, and one word with a capital is often no name."""
-    return len(span.sentence) > _PLAIN_SENTENCE_CHARS, span.answer.isalpha() and span.answer.istitle()
 
 
 def _lines_of(reply: str) -> list[str]:

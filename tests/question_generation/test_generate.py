@@ -18,7 +18,7 @@ from memsearcher.retrieval.embedded import embedded_retriever
 # A passage's title and text, its answer, and the model's question.
 CASES = [
     ("Varn Bridge", "It was drawn by Ida Holm.", "Ida Holm", "Who designed the Varn Bridge?"),
-    ("Ida Holm", "She was born in 1890.", "1890", "**Question:** When was Ida Holm born?"),
+    ("Ida Holm", "She was born on 3 May 1890.", "1890", "**Question:** When was Ida Holm born?"),
     ("Tapes", "they are kept in a cold room.", "cold room", "<think>Hm?</think>Where are tapes kept?"),
     ("Tapes, a copy", "they lie in a cold room.", "cold room", "Where are the tapes kept?"),
     ("Mill", "It has 12 wheels.", "12", "Has the mill 12 wheels?"),
@@ -67,9 +67,9 @@ def test_sound_questions_are_kept_and_each_other_is_counted(generate, tmp_path, 
     assert counts == kept | {f"dropped.{reason}": 1 for reason in reasons.split()}
     questions = {question.text: question for question in read_questions(tmp_path / "out/train.jsonl")}
     two_hop = questions["When was the designer of the Varn Bridge born?"]
-    assert (two_hop.golden_answers, two_hop.supporting_titles) == (("1890",), ("Varn Bridge", "Ida Holm"))
+    assert (two_hop.golden_answers, two_hop.supporting_titles) == (("3 May 1890", "1890"), ("Varn Bridge", "Ida Holm"))
     assert [passage["id"] for passage in two_hop.metadata["supporting_passages"]] == ["0", "1"]
-    assert questions["When was Ida Holm born?"].golden_answers == ("1890",)
+    assert questions["When was Ida Holm born?"].golden_answers == ("3 May 1890", "1890")
     assert {question.metadata["label"] for question in questions.values()} == {"model-written"}
 
 

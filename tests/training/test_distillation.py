@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 import pytest
 from support.commands import write_jsonl
+from support.model_server import ModelServer
 from support.world import PASSAGES, FixedSearcher, ScriptedSampler, make_chat
 
 from memsearcher.agent.chat import Chat
@@ -104,6 +105,13 @@ def test_a_react_student_is_taught_no_memory(tmp_path):
     chat = make_chat(**asdict(for_agent(load_protocol("default"), "react")))
     (trajectory,) = saved_demonstrations(evaluation(tmp_path, {RIVER: TAUGHT}) / "quiz", 5, chat)
     assert learnt(trajectory, chat) == ["<|im_end|>".join([*CALLS, "I know it now.</think>\\boxed{Spain}", ""])]
+
+
+def test_a_chat_server_that_only_reads_can_teach(evaluate, tmp_path):
+    with ModelServer(lambda _: "\\boxed{Oslo}").running() as server:
+        evaluate(f"{server.url}/v1", "--api", "chat", "--protocol", "short_answer").ok()
+    (trajectory,) = saved_demonstrations(tmp_path / "out", 5, student())
+    assert (trajectory.turns[0].memory, trajectory.answer) == ("Oslo: Oslo is the capital of Norway.", "Oslo")
 
 
 def test_a_teacher_that_never_searches_is_refused(tmp_path):
