@@ -12,6 +12,7 @@ import itertools
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from memsearcher.agent.interfaces import Message
@@ -60,6 +61,10 @@ class Chat:
         )
         budgets = protocol.prompt_budget + protocol.response_budget
         self.max_context_tokens = min(self.fixed_tokens + budgets + _SEAM_TOKENS, self.window)
+
+    def with_system(self, system: str) -> "Chat":
+        rules = type(self.rules)(replace(self.protocol, system=system))
+        return Chat(self._tokenizer, rules, self.stop_ids, self.window)
 
     def user_message(
         self, question: str, memory: str, passages: Sequence[Passage] = (), template: str | None = None

@@ -50,7 +50,10 @@ def add_agent_options(command: ArgumentParser) -> None:
     add("--protocol", help="a name, a YAML file or a protocol.json; default: the one that the model was trained on")
     add("--set", type=pair, action="append", default=[], metavar="KEY=VALUE", help="change a field of the protocol")
     add("--max-turns", type=whole(1), help="default: the protocol's")
+    add_engine_options(command)
 
+
+def add_engine_options(command: ArgumentParser) -> None:
     add = command.add_argument_group("engines and servers").add_argument
     add("--engine", choices=["auto", "vllm", "transformers"], default="auto", help="for a model on this machine")
     add("--tokenizer", help="a folder or a Hugging Face name; default: the model's, as its server names it")

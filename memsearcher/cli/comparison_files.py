@@ -9,6 +9,7 @@ from typing import Any
 
 from memsearcher.cli.tables import aligned
 from memsearcher.evaluation.comparison import COSTS, SCORES, Figure, Row
+from memsearcher.evaluation.metrics import EM_SUM
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.text import printable
 
@@ -16,7 +17,7 @@ NOTE = (
     "Scores in percent, costs for one question. ± is the standard deviation over runs; [ ] is one run's 95% interval."
 )
 
-_HEADINGS = {"em": "EM", "f1": "F1", "f1_cjk": "CJK F1", "judge": "judge (model-labelled)"}
+_HEADINGS = {"em": "EM", EM_SUM: "parts right", "f1": "F1", "f1_cjk": "CJK F1", "judge": "judge (model-labelled)"}
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
 _LATEX |= {sign: f"\\{sign}" for sign in "&%$#_{}"}
@@ -80,7 +81,7 @@ def _numbers(row: Row) -> dict[str, float]:
 
 
 def _cells(rows: Sequence[Row]) -> list[list[str]]:
-    shown = [name for name in (*SCORES, *COSTS) if any(name in row.figures for row in rows)]
+    shown = [name for name in (*SCORES, EM_SUM, *COSTS) if any(name in row.figures for row in rows)]
     lines = [
         [*rows[0].labels, "dataset", "runs", "n", *(_HEADINGS.get(name, name.replace("_", " ")) for name in shown)]
     ]
@@ -92,7 +93,7 @@ def _cells(rows: Sequence[Row]) -> list[list[str]]:
 
 def _figure(name: str, figure: Figure | None) -> str:
     def number(value: float) -> str:
-        return f"{100 * value:.1f}" if name in SCORES else f"{value:.{2 * (name == 'searches')}f}"
+        return f"{100 * value:.1f}" if name in SCORES else f"{value:.{2 * (name in ('searches', EM_SUM))}f}"
 
     if figure is None:
         return "-"

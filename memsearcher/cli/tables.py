@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from memsearcher.agent.trajectory import StopReason
-from memsearcher.evaluation.metrics import CJK_F1
+from memsearcher.evaluation.metrics import CJK_F1, EM_SUM
 from memsearcher.utils.text import printable
 
 _WITH_INTERVALS = {"em": "EM", "f1": "F1", CJK_F1: "CJK F1", "judge": "judge*"}
@@ -19,11 +19,13 @@ def evaluation_table(summary: Mapping[str, Any]) -> str:
     results += [("mean", summary["mean"])] if len(results) > 1 else []
     shown, reported = [name for name in _WITH_INTERVALS if name in summary["mean"]], summary.get("reported_em")
     rows = [["dataset", "n", "failed", *map(_WITH_INTERVALS.__getitem__, shown), "acc", "prec", "recall"]]
-    rows[0] += [*_COSTS.values(), *["paper's EM (reported)"] * bool(reported)]
+    has_parts = any(EM_SUM in result for _, result in results)
+    rows[0] += [*["parts right"] * has_parts, *_COSTS.values(), *["paper's EM (reported)"] * bool(reported)]
     for name, result in results:
         row = [name, str(result["n"]), str(result["failed"])]
         row += [_with_interval(result[metric], result["intervals"][metric]) for metric in shown]
         row += [_percent(result[metric]) for metric in ("acc", "precision", "recall")]
+        row += [f"{result[EM_SUM]:.2f}" if EM_SUM in result else "-"] * has_parts
         row += [
             "-" if result[cost] is None else f"{result[cost]:.{int(cost in ('turns', 'searches'))}f}" for cost in _COSTS
         ]

@@ -14,6 +14,7 @@ from pathlib import Path
 from memsearcher.agent.trajectory import Question
 from memsearcher.datasets.benchmarks import BENCHMARKS, benchmark_file
 from memsearcher.datasets.columns import NO_OPTIONS, ReadOptions
+from memsearcher.datasets.objectives import OBJECTIVE_ANSWERS, objective_answers
 from memsearcher.datasets.questions import stream_questions
 from memsearcher.utils.errors import UserError
 from memsearcher.utils.files import stamp
@@ -35,12 +36,13 @@ class Dataset:
     count: int
     sha256: str  # Of the ids, questions and answers, so the same in any format.
     numbered_sha256: str  # With row numbers for ids, as stored by releases that did not know the id's column.
-    packed: bytes = field(compare=False, repr=False)  # A compressed copy, without the questions' metadata.
+    packed: bytes = field(compare=False, repr=False)  # A compressed copy, with only the metadata that scoring needs.
 
     def __iter__(self) -> Iterator[Question]:
         rows = map(json.loads, gzip.GzipFile(fileobj=io.BytesIO(self.packed)))
         questions = (
-            Question(id, text, tuple(answers), tuple(titles), metadata) for id, text, answers, titles, metadata in rows
+            Question(id, text, tuple(answers), tuple(titles), source, {OBJECTIVE_ANSWERS: parts} if parts else {})
+            for id, text, answers, titles, source, parts in rows
         )
         return itertools.islice((q for q in questions if self.source in (None, q.source)), self.count)
 
@@ -102,12 +104,13 @@ def _datasets_in(file: Path, limit: int | None, options: ReadOptions, keep: Filt
             sources = [
                 source for source in (None, q.source if q.source in BENCHMARKS else "") if counts[source] != limit
             ]
+            parts = objective_answers(q.metadata)
             for source in sources:
                 counts[source] += 1
                 for digest, question_id in zip(digests[source], (q.id, str(number)), strict=True):
-                    digest.update(json.dumps([question_id, q.text, q.golden_answers]).encode())
+                    digest.update(json.dumps([question_id, q.text, q.golden_answers, *parts]).encode())
             if sources:
-                print(json.dumps([q.id, q.text, q.golden_answers, q.supporting_titles, q.source]), file=copy)
+                print(json.dumps([q.id, q.text, q.golden_answers, q.supporting_titles, q.source, parts]), file=copy)
     if stamp(file) != before:
         raise UserError(f"{file} changed while it was read. Wait until it is written, and run the command again.")
     stem = Path(re.sub(r"\.(gz|bz2|xz|zst)$", "", file.name)).stem

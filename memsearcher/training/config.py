@@ -101,7 +101,7 @@ class RolloutSettings:
 class SFTSettings:
     steps: NonNegativeInt
     teacher: Literal["evidence", "bridge", "demo"]
-    trajectories: FullPath | None
+    trajectories: FullPath | list[FullPath] | None
     demonstrations: PositiveInt
     batch_size: PositiveInt
     learning_rate: PositiveFloat

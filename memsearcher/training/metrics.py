@@ -6,7 +6,7 @@ from statistics import fmean
 from memsearcher.agent.trajectory import StopReason, Trajectory
 from memsearcher.algorithm.group import Group
 from memsearcher.algorithm.rewards import Reward
-from memsearcher.evaluation.metrics import score_answer
+from memsearcher.evaluation.metrics import score_question
 
 _STOPS = [reason for reason in StopReason if reason is not StopReason.BRANCH_ENDED]
 
@@ -18,7 +18,7 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
     advantages = [turns for group in groups for turns in group.advantages]
     parts = dict.fromkeys(name for reward in rewards for name in reward.parts)
     turns = [turn for trajectory in trajectories for turn in trajectory.turns]
-    scores = [score_answer(t.answer or "", q.golden_answers) for q, t in zip(questions, trajectories, strict=True)]
+    scores = [score_question(t.answer or "", q) for q, t in zip(questions, trajectories, strict=True)]
     contexts = [context for trajectory in trajectories for context in trajectory.contexts]
     context_tokens = [len(context.token_ids) for context in contexts]
     memory_tokens = [turn.memory_tokens for turn in turns if turn.memory is not None]

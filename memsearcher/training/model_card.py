@@ -101,7 +101,9 @@ def _recipe(config: dict[str, Any], base_model: str | None) -> str:
     for role, record in config.get("code", {}).items():  # By its name and hash, and not by its path.
         (recipe["loss"] if role == "objective" else recipe)[role] = record
     if source := config["sft"].get("trajectories"):
-        recipe["sft"]["trajectories"] = Path(source).name
+        recipe["sft"]["trajectories"] = (
+            [Path(one).name for one in source] if isinstance(source, list) else Path(source).name
+        )
     return "".join(f"    {line}\n" for line in yaml.safe_dump(recipe, sort_keys=False).splitlines())
 
 

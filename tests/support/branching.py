@@ -36,7 +36,7 @@ class SeededSampler:
     async def sample(self, request):
         self.requests.append(request)
         rng, prompt = random.Random(request.seed), self.chat.decode(list(request.prompt_ids))
-        if not request.is_action:
+        if not request.may_call:
             reply = f"<memory>{rng.choice(WORDS)}</memory>"
         elif any(word in prompt for word in WORDS) and rng.random() < 0.6:
             reply = f"</think>\\boxed{{{rng.choice(WORDS)}}}"
@@ -73,7 +73,7 @@ def plain_answer_logprobs(model, chat, question, memory):
 
 
 def plain_gradient_of_trees(model, groups):
-    """Each reply that was sampled, once and alone, with the mean advantage of the finished trajectories that hold it."""
+    """Each sampled reply, once and alone, with the mean advantage of the finished trajectories that hold it."""
     policy, replies = load_model(model), {}
     for number, group in enumerate(groups):
         for place, (trajectory, advantages) in enumerate(zip(group.trajectories, group.advantages, strict=True)):

@@ -58,7 +58,7 @@ class Tracker(MemTracker):
 def trace(recipe, folder):
     config = load_config([f"recipe={recipe}"])
     if config.demo:
-        write_demo(folder, config.protocol, config.seed)
+        write_demo(folder, config.protocol, config.seed, config.demo_world)
     model = folder / "model" if config.demo else write_config(folder, config.model)
     on_gpus, ranks, settings = config.device == "cuda", config.cluster.ranks, config.learner
     precision, tokens = (

@@ -7,16 +7,16 @@ from support.world import PASSAGES, FixedSearcher, make_chat
 from memsearcher.agent.trajectory import Passage, Question
 from memsearcher.datasets.corpus import read_corpus
 from memsearcher.datasets.questions import read_questions
-from memsearcher.demo import world as demo_world
+from memsearcher.demo import first_world as demo_world
 from memsearcher.demo.teacher import demo_teacher
 from memsearcher.training.batches import batch_from
 from memsearcher.training.sft.demonstrations import demonstrate
 from memsearcher.training.sft.teachers import evidence_teacher
 
 
-def test_the_demo_s_held_out_questions_rest_on_facts_that_training_never_asks_for(tmp_path):
+def test_the_first_demo_s_held_out_questions_rest_on_facts_that_training_never_asks_for(tmp_path):
     demo_world.write_world(tmp_path, seed=0)
-    facts = [demo_world.read_fact(passage.text) for passage in read_corpus(tmp_path / "corpus.jsonl")]
+    facts = [demo_world._match(demo_world.FACT, passage.text) for passage in read_corpus(tmp_path / "corpus.jsonl")]
     facts = {(fact["year"], fact["relation"], fact["town"]): fact["other"] for fact in facts}
     used = {"train": set(), "held_out": set()}
     for split, keys in used.items():
@@ -29,7 +29,7 @@ def test_the_demo_s_held_out_questions_rest_on_facts_that_training_never_asks_fo
     assert used["held_out"] and used["train"].isdisjoint(used["held_out"])
 
 
-def test_the_demo_teacher_is_ignorant_but_not_wrong_on_purpose():
+def test_the_first_demo_s_teacher_is_ignorant_but_not_wrong_on_purpose():
     towns = ["Babel", "Dodor", "Fefin"]
     passages = [
         Passage("0", "T\n" + demo_world.FACT.format(year=1200, relation="ally", town="T", other=t)) for t in towns

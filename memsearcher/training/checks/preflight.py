@@ -187,7 +187,7 @@ class Checks:
         if is_merged(step_folder(self._config.save_path / WARM_START, settings.steps)):
             return "done"
         if settings.trajectories:
-            saved_demonstrations(settings.trajectories, 1, self.chat)
+            saved_demonstrations(settings.trajectories, 1, self.chat, self._inputs.data.test, quiet=True)
         return f"{settings.steps} steps"
 
     def resuming(self) -> str:

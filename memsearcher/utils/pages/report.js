@@ -1,6 +1,6 @@
 // The report's tables, and the order of its parts. memsearcher/evaluation/report/ gathers its data.
 const METRICS = { em: "EM", f1: "F1", f1_cjk: "CJK F1", judge: "Judge*" };
-const COUNTS = { n: ["n", 0], failed: ["Failed", 0], unjudged: ["Unjudged", 0] };
+const COUNTS = { em_sum: ["Parts right", 2], n: ["n", 0], failed: ["Failed", 0], unjudged: ["Unjudged", 0] };
 const COSTS = {
   turns: ["Turns", 1],
   searches: ["Searches", 1],
