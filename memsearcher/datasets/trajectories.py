@@ -15,7 +15,8 @@ _TRAJECTORY, _TURN = TypeAdapter(Trajectory), TypeAdapter(Turn)
 
 
 def trajectory_row(question: Question, trajectory: Trajectory, with_tokens: bool = True) -> dict[str, Any]:
-    left_out: Any = None if with_tokens else {"turns": {"__all__": {"context"}}}
+    left_out: Any = {} if with_tokens else {"turns": {"__all__": {"context"}}}
+    left_out |= {} if trajectory.fork else {"fork": True}
     asked = {"id": question.id, "question": question.text, "golden_answers": question.golden_answers}
     asked["supporting_titles"] = question.supporting_titles
     parts = objective_answers(question.metadata)

@@ -42,7 +42,7 @@ def diagnose(row: Row, protocol: Mapping[str, Any], published: bool = False) -> 
 
 def find_fault(row: Row, protocol: Mapping[str, Any], published: bool = False) -> Fault | None:
     answers, last = row["golden_answers"], len(row["turns"])
-    if not answers or score_row(row, published=published)["em"] == 1:
+    if not answers or row["stop_reason"] == StopReason.BRANCH_ENDED or score_row(row, published=published)["em"] == 1:
         return None
     if row["stop_reason"] != StopReason.ANSWERED or not row["prediction"].strip():
         return Fault(_OUT_OF_BUDGET.get(row["stop_reason"], Cause.BAD_FORMAT), last)
@@ -51,6 +51,8 @@ def find_fault(row: Row, protocol: Mapping[str, Any], published: bool = False) -
             return Fault(Cause.BAD_FORMAT, last)
         pairs = zip(given, parts, strict=True)
         answers = next(golds for one, golds in pairs if not score_answer(one, golds, published=published)["em"])
+    elif ";" in answers[0]:  # A list, whose items may lie in different passages.
+        answers = [item for item in split_answer(answers[0]) if not mentions(row["prediction"], item)][:1] or answers
     if is_yes_or_no(answers[0]):
         return Fault(Cause.YES_NO, last)
 

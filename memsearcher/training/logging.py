@@ -87,14 +87,17 @@ class MetricsLogger:
 
 
 def _rows(group: Group) -> Iterator[dict[str, Any]]:
-    for trajectory, reward, by_turn in zip(group.trajectories, group.scores, group.advantages, strict=True):
+    for place, (trajectory, reward, by_turn) in enumerate(
+        zip(group.trajectories, group.scores, group.advantages, strict=True)
+    ):
         values = [value for pair in by_turn for value in pair]
         row = {"reward": reward.value, "reward_reason": reward.reason, "advantage": statistics.mean(values)}
         further: dict[str, Any] = {
             "reward_parts": reward.parts,
             "turn_advantages": by_turn if len(set(values)) > 1 else None,
+            "answer_logprobs": group.answer_logprobs and list(map(statistics.fmean, group.answer_logprobs[place])),
+            "metadata": group.question.metadata,
         }
-        further["metadata"] = group.question.metadata
         yield (
             row | {name: value for name, value in further.items() if value} | trajectory_row(group.question, trajectory)
         )

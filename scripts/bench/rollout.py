@@ -1,6 +1,6 @@
 """What rollouts gain from not waiting for each other, and what a memory saves over a history.
 
-    python scripts/bench/rollout.py [--demo DIR] [--json]
+    python scripts/bench/rollout.py [--json]
 
 It needs vLLM: on a CPU, run it with .venv-engines/bin/python. docs/performance.md explains the figures.
 """
@@ -10,8 +10,6 @@ import asyncio
 import json
 import random
 import string
-import subprocess
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -130,28 +128,15 @@ async def measure(model: Path, latency: float, draws: int) -> dict[str, Any]:
     return figures
 
 
-def train_both(out: Path) -> dict[str, float]:
-    figures = {}
-    for agent in AGENTS:
-        if not (summary := out / agent / "summary.json").exists():
-            settings = ["recipe=demo", f"save_path='{out / agent}'", *["agent=react"] * (agent == "react")]
-            subprocess.run([sys.executable, "-m", "memsearcher", "train", *settings], check=True, stdout=sys.stderr)
-        result = json.loads(summary.read_text())["after"]["mean"]
-        figures |= {f"demo_{agent}_{name}": result[name] for name in ("em", "peak_context")}
-    return figures
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--latency", type=float, default=1.0, help="the retriever's median, in seconds")
     parser.add_argument("--draws", type=int, default=3, help="steps on each side, with other latencies")
-    parser.add_argument("--demo", type=Path, metavar="DIR", help="also train both agents on the demo, in this folder")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         model = write_model(Path(scratch), SHAPES["cuda" if DEVICE == "cuda" else "thin"])
         figures = asyncio.run(measure(model, arguments.latency, arguments.draws))
-    figures |= train_both(arguments.demo) if arguments.demo else {}
     print(json.dumps(figures) if arguments.json else "\n".join(f"{key}: {own}" for key, own in figures.items()))
 
 

@@ -42,6 +42,12 @@ def cause(*turns, protocol=None, judge=diagnose, published=False, **changes):
         ([(TAGUS, "no idea")], {"golden_answers": ["No"]}, "yes_no"),
         ([], {"prediction": "the Spain"}, None),
         ([], {"golden_answers": []}, None),
+        ([(TAGUS, "Spain")], {"stop_reason": "branch_ended", "prediction": ""}, None),
+        (
+            [(TAGUS, "Spain"), (LISBON, "Lisbon")],
+            {"golden_answers": ["Spain; Lisbon"], "prediction": "Lisbon"},
+            "forgotten",
+        ),
     ],
 )
 def test_each_cause(turns, changes, expected):

@@ -71,6 +71,7 @@ def compared(evaluated, browser, tmp_path_factory):
     wrong, right, _ = read_jsonl(next(evaluated.glob("*/predictions.jsonl")))
     alike = right | {"group": 0, "answer": "Bergen", "reward": 1, "advantage": 0.35, "reward_parts": {"brevity": 0.25}}
     odd = wrong | {"group": 0, "answer": "Bergen", "reward": 0, "advantage": -2.47, "turn_advantages": [[0, -1]] * 3}
+    odd |= {"answer_logprobs": [-3, -4.5, -4.5, -4.5], "fork": {"trunk": 0, "shared_replies": 1}}
     names = ["reward", "reward/brevity", "objective/gate", "time_rollout", "time_learn", "time_sync", "time_save"]
     for run in runs:
         write_jsonl(run / "metrics.jsonl", [{"step": step} | dict.fromkeys(names, step / 4) for step in (1, 2, 3)])
@@ -180,6 +181,8 @@ def test_the_best_and_the_worst_rollout_are_side_by_side(compared):
     expect(best).to_contain_text("advantage +0.35reward 1.00 (brevity 0.25)")
     expect(worst).to_contain_text("advantage -2.47")
     expect(worst.locator(".faulty .advantage")).to_contain_text("action 0.00, memory -1.00")
+    expect(worst.locator(".gain").first).to_contain_text("-1.50 in the golden answer's log-probability, to -4.50")
+    expect(worst).to_contain_text("a branch, with its own replies from number 2")
     left, right = best.bounding_box(), worst.bounding_box()
     assert left["y"] == right["y"] and left["x"] + left["width"] <= right["x"] <= 375 - right["width"]
 

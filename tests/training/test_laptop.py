@@ -28,7 +28,7 @@ ARTICLES = {
 
 
 def flashrag_row(number, text, *titles):
-    context = {"title": list(ARTICLES), "content": [[text[:9], text[10:]] for text in ARTICLES.values()]}
+    context = {"title": list(ARTICLES), "content": [text.split(" ", 1) for text in ARTICLES.values()]}
     metadata = {"type": "compositional", "supporting_facts": {"title": titles}, "context": context}
     return {"id": f"dev_{number}", "question": text, "golden_answers": ["Portugal"], "metadata": metadata}
 

@@ -85,6 +85,9 @@ def _columns(path: Path, warn: Complain) -> dict[str, list[float | None]]:
     }
 
 
+_CREDIT = ("advantage", "reward", "reward_parts", "turn_advantages", "answer_logprobs", "fork")
+
+
 def _telling_group(file: Path, protocol: Mapping[str, Any], warn: Complain) -> dict[str, Any]:
     """The first that is not tied, or else the last. Its best trajectory comes first, and its worst last."""
     rows: list[dict[str, Any]] = []
@@ -93,7 +96,7 @@ def _telling_group(file: Path, protocol: Mapping[str, Any], warn: Complain) -> d
         if any(row["advantage"] or row.get("turn_advantages") for row in rows):
             break
     trajectories = [
-        {key: row.get(key) for key in ("advantage", "reward", "reward_parts", "turn_advantages")}
+        {key: row.get(key) for key in _CREDIT}
         | describe_trajectory(row | {"prediction": row["answer"] or ""}, protocol)
         for row in rows
     ]

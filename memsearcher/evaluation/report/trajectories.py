@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from memsearcher.agent.events import as_event, event_fields
-from memsearcher.agent.trajectory import Reply, Search, Turn
+from memsearcher.agent.trajectory import Reply, Search, StopReason, Turn
 from memsearcher.datasets.objectives import objective_answers
 from memsearcher.datasets.trajectories import read_turn
 from memsearcher.evaluation.diagnosis import Row, find_fault, is_yes_or_no, memories
@@ -18,13 +18,14 @@ def describe_trajectory(row: Row, protocol: Mapping[str, Any], published: bool =
     parts = objective_answers(row) or [row["golden_answers"]]
     answers = [answer for golds in parts for answer in golds if not is_yes_or_no(answer)]
     sought = {"has golden answer": answers} | ({f"has {fault.lead}": [fault.lead]} if fault and fault.lead else {})
+    is_scored = row["golden_answers"] and row["stop_reason"] != StopReason.BRANCH_ENDED
     changes = itertools.pairwise(["", *memories(row["turns"], protocol)])
     turns = [
         {"events": _events(number, turn, *change, sought), "cuts": _cuts(turn)}
         for number, (turn, change) in enumerate(zip(map(read_turn, row["turns"]), changes, strict=True), 1)
     ]
     return {key: row[key] for key in ("question", "golden_answers", "prediction", "stop_reason")} | {
-        "outcome": fault.cause if fault else "right" if row["golden_answers"] else "not scored",
+        "outcome": fault.cause if fault else "right" if is_scored else "not scored",
         "fault": fault and vars(fault),
         "marked": [name for names in sought.values() for name in names],
         "turns": turns,

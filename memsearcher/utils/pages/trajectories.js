@@ -43,7 +43,7 @@ function verdict({ outcome, fault, turns }) {
   return [make(`b${tone}`, outcomeName(outcome), fault && `, in turn ${fault.turn}`), isCut && [" ", make("span.tag.cut", "cut")]];
 }
 
-function showTurns({ turns, fault, marked, stop_reason, turn_advantages }) {
+function showTurns({ turns, fault, marked, stop_reason, turn_advantages, answer_logprobs }) {
   const mark = marker(marked);
   return turns.map(({ events, cuts }, place) => {
     const isFaulty = fault?.turn === place + 1;
@@ -51,21 +51,26 @@ function showTurns({ turns, fault, marked, stop_reason, turn_advantages }) {
     const cut = Object.entries(cuts).map(([kind, times]) => (times > 1 ? `${times} ${kind.replace(/y$/, "ie")}s were` : `${kind === "question" ? "The" : "A"} ${kind} was`));
     const lost = fault?.lead ? `“${fault.lead}”, which leads to the answer` : "the golden answer";
     const [action, memory] = turn_advantages?.[place] ?? [];
+    const wrote = events.some(({ diff }) => diff);
+    const [before, after] = answer_logprobs?.slice(place, place + 2) ?? [];
     return make(
       isFaulty ? "div.turn.faulty" : "div.turn",
       isFaulty && make("p.bad", make("b", "It went wrong here. "), CAUSES[fault.cause].told(lost, stop_reason)),
       events.map((event) => showEvent(event, { mark, isOpen: ({ holds }) => isFaulty && holds.length > 0 })),
       cut.map((what) => line("cut", `${what} cut at the token limit.`)),
-      action != null && line("advantage", `action ${signed(action)}`, events.some(({ diff }) => diff) && `, memory ${signed(memory)}`),
+      wrote && after != null && line("gain", `${signed(after - before)} in the golden answer's log-probability, to ${after.toFixed(2)}`),
+      action != null && line("advantage", `action ${signed(action)}`, wrote && `, memory ${signed(memory)}`),
     );
   });
 }
 
 function showRollout(own, role) {
-  const { advantage, reward, reward_parts, prediction } = own;
+  const { advantage, reward, reward_parts, prediction, fork, stop_reason } = own;
   const parts = Object.entries(reward_parts ?? {}).map(([name, value]) => `${name} ${count(value, 2)}`).join(", ");
   const heading = make(`b${advantage > 0 ? ".good" : advantage < 0 ? ".bad" : ""}`, `advantage ${signed(advantage)}`);
-  const facts = make("p.note", `reward ${reward.toFixed(2)}${parts && ` (${parts})`} · answered ${prediction || "nothing"} · `, verdict(own));
+  const outcome = [`reward ${reward.toFixed(2)}${parts && ` (${parts})`} · answered ${prediction || "nothing"} · `, verdict(own)];
+  const branch = fork && `a branch, with its own replies from number ${fork.shared_replies + 1} · `;
+  const facts = make("p.note", branch, stop_reason === "branch_ended" ? "ended once it had written its memory" : outcome);
   return make("div.rollout", role && make("h3", role), heading, facts, showTurns(own));
 }
 
