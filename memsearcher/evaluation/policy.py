@@ -116,11 +116,24 @@ async def _served(options: AgentOptions, stack: AsyncExitStack) -> Policy:
         return Policy(Chat(None, rules, window=served.window), identity | {"tokenizer": None}, lambda: server)
     server.keeps_special_tokens = server.has_extensions
     if files and (options.tokenizer or (has_tokenizer(files) and importlib.util.find_spec("transformers"))):
-        chat = load_chat(files, protocol, served.window)
-        # Another server may refuse the field, so it is sent only if a tag is a special token, and would be lost.
-        server.keeps_special_tokens |= chat.encode_reply(_TAGS) != chat.encode(_TAGS)
-        identity |= {"tokenizer": source, "model_files": settings_fingerprint(files)}
-        return Policy(chat, identity, lambda: server)
+        try:
+            chat = load_chat(files, protocol, served.window)
+        except UserError as error:
+            # A gateway may name its model as the hub does, and have no use for the tokenizer there.
+            if (
+                options.tokenizer
+                or served.window
+                or not isinstance(server, OpenAISampler)
+                or server.api == "completions"
+            ):
+                raise
+            log.warning("The server's chat completions are used, with no tokenizer: %s", error)
+            server.api, identity["api"] = "chat", "chat"
+        else:
+            # Another server may refuse the field, so it is sent only if a tag is a special token, and would be lost.
+            server.keeps_special_tokens |= chat.encode_reply(_TAGS) != chat.encode(_TAGS)
+            identity |= {"tokenizer": source, "model_files": settings_fingerprint(files)}
+            return Policy(chat, identity, lambda: server)
     if not isinstance(server, OpenAISampler) or options.api == "completions":
         log.warning(_NO_TOKENIZER)
     else:

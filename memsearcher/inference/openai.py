@@ -50,7 +50,7 @@ class OpenAISampler(ModelServer):
     def __init__(self, url: str, retry_policy: RetryPolicy, api: Api = "auto") -> None:
         super().__init__(base_url(url), retry_policy, api_key("MEMSEARCHER_API_KEY", "OPENAI_API_KEY"))
         self._name: str | None = None
-        self._api = api  # The first answer settles "auto", so that one run never mixes the two routes.
+        self.api = api  # The first answer settles "auto", so that one run never mixes the two routes.
         self.chat = ChatCompletions(self)
         self.completions_warning: str | None = None  # Given once "auto" has settled on /completions.
 
@@ -68,21 +68,21 @@ class OpenAISampler(ModelServer):
         return ServedModel(card.get("id"), path, told.get("tokenizer_path"), window_of(parent), adapter)
 
     async def sample(self, request: Request) -> Completion | Reply:
-        if self._api != "chat":
+        if self.api != "chat":
             try:
                 reply = await self._complete(request)
             except ServiceError as error:
-                if self._api == "completions" or not _lacks_completions(error):
+                if self.api == "completions" or not _lacks_completions(error):
                     raise
             else:
-                if self._api == "auto" and self.completions_warning:
+                if self.api == "auto" and self.completions_warning:
                     log.warning("%s", self.completions_warning)
-                self._api = "completions"
+                self.api = "completions"
                 return reply
         reply = await self.chat.sample(request, self._fields(request))
-        if self._api == "auto":
+        if self.api == "auto":
             log.info("%s has no /completions for this model, so its chat completions are used", self.url)
-            self._api = "chat"
+            self.api = "chat"
         return reply
 
     def _advice_on(self, status: int) -> str:

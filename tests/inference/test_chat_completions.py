@@ -129,6 +129,15 @@ def test_chat_can_be_chosen_and_is_then_not_mixed_with_completions(evaluate):
     assert ["messages" in body for body in server.bodies] == [False, False, False, True]
 
 
+def test_a_tokenizer_that_only_the_server_names_need_not_load(evaluate, tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/tokenizer.json").write_text("{")
+    with ModelServer(lambda _: "\\boxed{Oslo}", tmp_path / "model", window=None).running() as server:
+        assert "cannot be loaded" in evaluate(f"{server.url}/v1", "--tokenizer", tmp_path / "model").refusal()
+        assert "chat completions are used, with no tokenizer" in evaluate(f"{server.url}/v1").ok().err
+    assert ["messages" in body for body in server.bodies] == [True] * 3
+
+
 @pytest.mark.parametrize(
     "message",
     [
