@@ -89,8 +89,17 @@ def agent_options(
     searcher = Function("retriever", retriever).taking("query", "top_n") if callable(retriever) else _text(retriever)
     code = AgentCode(agent, [tools] if callable(tools) or isinstance(tools, str) else tools)
     return AgentOptions(
-        *(os.fspath(model), searcher, code, _text(protocol), changes),
-        *(_text(tokenizer), model_name, engine, timeout, retries, api),
+        os.fspath(model),
+        searcher,
+        code,
+        _text(protocol),
+        changes,
+        _text(tokenizer),
+        model_name,
+        engine,
+        timeout,
+        retries,
+        api,
     )
 
 

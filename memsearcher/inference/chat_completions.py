@@ -147,7 +147,7 @@ def _thinking(content: Any) -> str:
 
 def _call_text(function: dict[str, Any]) -> str:
     """Arguments that are not JSON stay a string, so the model is told of its mistake as for any bad call."""
-    arguments = function.get("arguments") or {}
+    arguments: Any = function.get("arguments") or {}
     with suppress(TypeError, ValueError):
         arguments = json.loads(arguments)
     call = json.dumps({"name": function["name"], "arguments": arguments}, ensure_ascii=False)
