@@ -48,8 +48,9 @@ def event_fields(event: Event, memory_before: str) -> dict[str, Any]:
     return fields | ({"diff": _diff(memory_before, event.text)} if event.kind == "memory" else {})
 
 
-def passage_fields(passage: Passage) -> dict[str, str]:
-    return {"id": passage.id, "title": passage.title, "text": passage.text}
+def passage_fields(passage: Passage) -> dict[str, Any]:
+    fields = {"id": passage.id, "title": passage.title, "text": passage.text}
+    return (fields | vars(cited) | {"citation": str(cited)}) if (cited := passage.citation) else fields
 
 
 def _prose(reply: str) -> str:

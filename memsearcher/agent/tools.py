@@ -54,6 +54,7 @@ class Tool:
         except (NameError, TypeError, PydanticUserError) as error:
             raise function.fault(f"needs a JSON type on each argument ({error!s:.200})", None) from error
         self.lines = _LINES.format(name=self.name, description=description, schema=json.dumps(schema))
+        self.declaration = {"name": self.name, "description": description, "parameters": schema}
 
     async def call(self, arguments: Mapping[str, Any], question_id: str | None) -> str | list[Passage]:
         try:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Self
 
+from memsearcher.utils.citations import Citation
+
 
 @dataclass(frozen=True)
 class Question:
@@ -40,6 +42,11 @@ class Passage:
     @property
     def text(self) -> str:
         return self.contents.split("\n", 1)[-1]
+
+    @property
+    def citation(self) -> Citation | None:
+        """Its file and page, if it comes from a folder of documents."""
+        return Citation.of(self.id)
 
 
 @dataclass(frozen=True)

@@ -89,6 +89,8 @@ def ask(arguments: Namespace) -> None:
         result |= {
             "sources": [source.title for source in answer.sources],
             "source_ids": [source.id for source in answer.sources],
+            "source_files": [cited.file if (cited := source.citation) else None for source in answer.sources],
+            "source_pages": [cited.page if (cited := source.citation) else None for source in answer.sources],
         }
         print(json.dumps(result | {"note": answer.note}))
         return
@@ -117,8 +119,8 @@ def serve(arguments: Namespace) -> None:
 
 
 def _listed(heading: str, passages: Iterable[Passage]) -> str:
-    lines = [f"  [{passage.id}] {passage.title}: {' '.join(passage.text.split()):.100}" for passage in passages]
-    return printable("\n".join([heading, *lines]))
+    lines = [f"[{own.citation or own.id}] {own.title}: {' '.join(own.text.split()):.100}" for own in passages]
+    return printable("\n  ".join([heading, *(line.replace("\n", "\\n") for line in lines)]))
 
 
 def agent_keywords(arguments: Namespace) -> dict[str, Any]:

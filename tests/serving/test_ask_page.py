@@ -75,7 +75,7 @@ def open_page(retriever_url, tiny_model):
         with ExitStack() as stack:
             with pytest.MonkeyPatch.context() as patch:
                 patch.setenv(KEY_VARIABLE, key)
-                agent = AsyncMemSearcher(model.url, retriever_url, retries=0, **options)
+                agent = AsyncMemSearcher(model.url, options.pop("retriever", retriever_url), retries=0, **options)
                 url, stop = stack.enter_context(serving(agent))
             yield stack.enter_context(opened(url, width, browser)), stop
 
@@ -124,6 +124,12 @@ def test_an_unformatted_answer_is_shown_as_text_and_marked(page):
     result = ask(page, "prose")
     expect(result.locator(".warning")).to_contain_text("did not keep the agent's format")
     assert result.locator(".panel").text_content() == f"It is {HOSTILE}"
+
+
+def test_a_document_s_file_and_page_are_cited_as_text(open_page):
+    found = [{"id": f"{HOSTILE}.pdf#page=2&n=0", "title": "Rivers", "text": f"It rises in Spain. {HOSTILE}"}]
+    with open_page(375, retriever=lambda query, top_n: found) as (page, _):
+        expect(ask(page, TWO_HOPS).locator("cite")).to_have_text([f"{HOSTILE}.pdf, page 2"])
 
 
 def test_a_tool_s_call_and_output_are_shown(page):
