@@ -8,7 +8,8 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 save_path: checkpoints/laptop-seed${seed}
 device: cpu
 precision: fastest
-steps: 60
+steps: 40
+save_every: 10
 data:
   dir: data/2wiki
   train: ${data.dir}/train.jsonl
@@ -19,7 +20,7 @@ retriever:
   encoder: bm25-titles
 sampler: {engine: transformers}
 advantage: memory_credit
-rollout: {questions: 8, group_size: 1, branches: 5, save_every: 10, search_on_last_turn: false}
+rollout: {questions: 8, group_size: 1, branches: 3, save_every: 5, search_on_last_turn: false}
 loss: {kl_coef: 0, entropy_coef: 0, skip_tied_groups: true, old_policy: sampler}
-learner: {learning_rate: 3.0e-5, micro_batch_tokens: 2048, activation_checkpointing: false}
-sft: {steps: 70, teacher: bridge, demonstrations: 140, batch_size: 2, learning_rate: 3.0e-4}
+learner: {learning_rate: 4.0e-5, contexts_per_update: 72, micro_batch_tokens: 2048, activation_checkpointing: false}
+sft: {steps: 60, teacher: bridge, demonstrations: 120, batch_size: 2, learning_rate: 3.0e-4}
