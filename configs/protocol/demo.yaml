@@ -12,7 +12,7 @@ default_top_n: 3
 max_top_n: 3
 max_calls: 1
 max_query_chars: 100
-max_turns: 4
+max_turns: 3   # None to spare, so a fact that is forgotten cannot be looked up again.
 max_question_tokens: 32
 max_passage_tokens: 32
 max_memory_tokens: 16

@@ -6,7 +6,6 @@ defaults:
 
 demo: true
 demo_world: 2
-protocol: {max_turns: 3}
 model: ${save_path}/world/model
 save_path: checkpoints/demo-seed${seed}
 device: cpu

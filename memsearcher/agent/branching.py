@@ -7,6 +7,8 @@ So any strategy can branch, and nothing is sampled or searched twice.
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
+from memsearcher.utils.errors import BadCall
+
 T = TypeVar("T")
 Results = dict[Any, list[Any]]  # What each call has given, in order.
 
@@ -35,7 +37,12 @@ class Trunk(Calls):
         self._results: Results = {}
 
     async def call(self, key: Any, work: Callable[[], Awaitable[T]]) -> T:
-        self._results.setdefault(key, []).append(result := await work())
+        given = self._results.setdefault(key, [])
+        try:
+            given.append(result := await work())
+        except BadCall as mistake:
+            given.append(mistake)
+            raise
         return result
 
     def passages_arrived(self, replies: int) -> None:
@@ -52,7 +59,9 @@ class Branch(Calls):
             return await work()
         if not self._results.get(key):
             raise ValueError("it went another way on the same replies, so it cannot branch. Set rollout.branches=0")
-        replayed: T = self._results[key].pop(0)
+        replayed: T | BadCall = self._results[key].pop(0)
+        if isinstance(replayed, BadCall):
+            raise replayed
         return replayed
 
     def passages_arrived(self, replies: int) -> None:

@@ -24,7 +24,7 @@ _NO_MEMORY = -0.1  # Below any probability: to write none must not look better t
 
 def grpo(group: Group) -> list[float]:
     """By trajectory, before expanding to contexts, or long trajectories would pull the mean toward themselves."""
-    return standardised(group.rewards)
+    return standardised(group.rewards) if len(group.rewards) > 1 else [0.0]  # Or it would pay never to branch.
 
 
 def dr_grpo(group: Group) -> list[float]:

@@ -155,7 +155,7 @@ def _config(arguments: Namespace) -> Any:
     """The checked config, or None if it was only to be shown."""
     from memsearcher.training.config_files import config_yaml, load_config
 
-    config = load_config(arguments.overrides)
+    config = load_config(arguments.overrides, replay_of=getattr(arguments, "source", None))
     if arguments.show:
         print(config_yaml(config), end="")
     return None if arguments.show else config

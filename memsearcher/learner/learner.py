@@ -133,6 +133,7 @@ class Learner:
         }
         by_rank: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(by_rank, own)
+        self._free_memory()
         found = ChainMap(*by_rank)
         return [found.get(places[id(sample)], []) for sample in samples]
 

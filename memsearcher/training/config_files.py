@@ -36,23 +36,25 @@ from memsearcher.utils.settings import (
 from memsearcher.utils.user_code import Function
 
 _BEFORE_THEY_EXISTED = {"data.drop_last": False, "learner.mini_batches": "even"}  # Of settings that recipes change.
-_FIRST_DEMO = {
-    "protocol.max_turns": 4,
-    "loss.entropy_coef": 0.001,
-    "loss.kl_coef": 0.001,
-    "learner.learning_rate": 3e-4,
+_NEW_IN_THE_DEMO = {
+    "protocol.max_turns": 3,
+    "loss.kl_coef": 0.05,
+    "loss.entropy_coef": 0,
+    "learner.learning_rate": 6e-4,
 }
 _FUNCTIONS = ("reward", "advantage", "loss.objective", "agent", "retriever")
 
 
-def load_config(overrides: Sequence[str], settings: Mapping[str, Any] | None = None) -> Config:
+def load_config(
+    overrides: Sequence[str], settings: Mapping[str, Any] | None = None, replay_of: Path | None = None
+) -> Config:
     """`overrides` are Hydra's. `settings` come after them, nested or dotted, and may hold functions."""
     overrides, chosen = _take_choices(overrides, dotted := dict(_dotted(settings or {})))
     given, updates = _take_functions(dotted), _plain(dotted)
     overrides[:0] = [_as_override(key, name) for key, name in chosen.items() if is_choice(key, name) and name != "null"]
     values = compose_settings("train", overrides, updates)
     stored = _stored(Path(str(values["save_path"])).expanduser())
-    if older := _predated(stored) | _of_the_first_demo(stored):
+    if older := _predated(stored) | _of_the_first_demo(_stored(replay_of) if replay_of else stored, values):
         values = compose_settings("train", [*(f"{key}={value}" for key, value in older.items()), *overrides], updates)
     agent = values.pop("agent", None)  # A recipe's own, which any that the command names replaces.
     if "agent" in chosen:
@@ -183,8 +185,9 @@ def _predated(stored: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in _BEFORE_THEY_EXISTED.items() if stored and key not in stored}
 
 
-def _of_the_first_demo(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A run that began in the demo's first world stays in it, with what it took from the recipe of that time."""
-    if not stored.get("demo") or stored.get("demo_world", 1) != 1:
+def _of_the_first_demo(stored: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """A run that began in the demo's first world stays in it, and keeps its values for what the recipe has changed."""
+    if not stored or stored.get("demo_world", 1) == 2 or values["demo_world"] == 1:
         return {}
-    return {"demo_world": 1} | {key: value for key, value in _FIRST_DEMO.items() if stored.get(key) == value}
+    now = dict(flatten(values))
+    return {"demo_world": 1} | {key: stored[key] for key, new in _NEW_IN_THE_DEMO.items() if now[key] == new}

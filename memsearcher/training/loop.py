@@ -55,6 +55,8 @@ def dynamic_sampling(groups: list[Group], step: int, workers: Workers, config: C
     """As in DAPO, replace tied groups, which teach nothing. It is off unless `rollout.refill_rounds` is set."""
     for number in range(config.rollout.refill_rounds):
         untied = [group for group in groups if not group.tied]
+        if len(untied) == len(groups):
+            break
         more = workers.roll_out_more(len(groups) - len(untied), f"{step}/refill{number}")
         groups = untied + score(more, config, workers.answer_logprobs)
     return groups

@@ -12,6 +12,7 @@ from memsearcher.algorithm.group import Group, TurnAdvantages
 from memsearcher.algorithm.rewards import Reward
 from memsearcher.training.config import Config
 from memsearcher.utils.coroutines import all_of, run_on_lasting_loop
+from memsearcher.utils.errors import UserError
 from memsearcher.utils.user_code import Function
 
 Scorer = Callable[[Sequence[Rollout]], list[AnswerLogprobs]]
@@ -44,6 +45,10 @@ def score(rollouts: Sequence[Rollout], config: Config, answer_logprobs: Scorer |
         for question, tried in rollouts
     ]
     if not config.functions.scores_memories:
+        if not all(one.is_finished for _, tried in rollouts for one in tried):
+            raise UserError(
+                f"These rollouts have unfinished branches, which {advantage.name} cannot score. Use memory_credit."
+            )
         return [replace(group, advantages=_advantages(group, advantage)) for group in groups]
     assert answer_logprobs
     return [

@@ -3,11 +3,12 @@
     python scripts/bench/credit.py --out checkpoints/credit --json
 
 Every token that enters a model is counted: the sampler's prompts and replies, the scoring of memories, the reference
-model's pass and the learner's. Evaluation is not. Each algorithm first gets its own learning rate and questions a step,
-on the first seed and on questions that are split off from training. What `--out` already has is not repeated.
+model's pass and the learner's. Evaluation is not. Each algorithm first gets its own learning rate and batch,
+on a seed of its own and on questions that are split off from training. What `--out` already has is not repeated.
 """
 
 import argparse
+import hashlib
 import itertools
 import json
 import subprocess
@@ -20,16 +21,16 @@ import torch
 from one_process import Trainer, answer_all, exact_match
 
 from memsearcher.datasets.questions import read_questions
-from memsearcher.training.config_files import load_config
+from memsearcher.training.config_files import config_yaml, load_config
 
-ALGORITHMS = {
-    "grpo": [],
-    "memory_credit": ["preset=memory_credit"],
-    "information_gain": ["advantage=information_gain"],
-    "tree_grpo": ["advantage=tree_grpo", "rollout.group_size=2", "rollout.branches=2"],
+ALGORITHMS = {  # Their settings, and the questions a step and group sizes to try.
+    "grpo": ([], [(4, 8), (16, 8), (8, 4)]),
+    "memory_credit": (["preset=memory_credit"], [(4, 2), (16, 2), (8, 2)]),
+    "information_gain": (["advantage=information_gain"], [(4, 8), (16, 8), (8, 4)]),
+    "tree_grpo": (["advantage=tree_grpo", "rollout.branches=2"], [(4, 2), (16, 2), (8, 2)]),
 }
-GRID = list(itertools.product((6e-4, 1.2e-3, 3e-4), (4, 16)))  # Learning rates, and questions a step.
-TARGET, BUDGET, CHECK_EVERY, VALIDATION = 0.85, 2_000_000, 25_000, 200
+RATES, TUNING_SEED = (6e-4, 1.2e-3, 3e-4), 100
+TARGET, BUDGET, CHECK_EVERY, VALIDATION = 0.85, 1_500_000, 20_000, 200
 COMPUTED = ("sampler", "information_gain", "learner")
 
 
@@ -42,16 +43,19 @@ def warm_start(out: Path, seed: int) -> Path:
     return model
 
 
-def train(out: Path, name: str, seed: int, rate: float, size: int, tuning: bool, budget: int) -> dict[str, Any]:
+def train(out: Path, name: str, seed: int, rate: float, shape: tuple[int, int], budget: int) -> dict[str, Any]:
     """Until the target or the budget is reached."""
-    record = out / "credit" / f"{name}-seed{seed}-{rate}-{size}{'-tuning' * tuning}.json"
+    settings = [*ALGORITHMS[name][0], f"seed={seed}", f"learner.learning_rate={rate}"]
+    settings += [f"rollout.questions={shape[0]}", f"rollout.group_size={shape[1]}", f"save_path='{out / 'credit'}'"]
+    config = load_config(["recipe=demo", *settings])
+    digest = hashlib.sha256(config_yaml(config).encode()).hexdigest()[:8]
+    record = out / "credit" / f"{name}-seed{seed}-{rate}-{shape[0]}x{shape[1]}-{digest}.json"
     if record.exists():
         return dict(json.loads(record.read_text()))
     run = (model := warm_start(out, seed)).parents[1]
     questions = read_questions(run / "world" / "train.jsonl")
-    tested = questions[-VALIDATION:] if tuning else read_questions(run / "world" / "held_out.jsonl")
-    settings = [*ALGORITHMS[name], f"seed={seed}", f"learner.learning_rate={rate}", f"rollout.questions={size}"]
-    trainer = Trainer(load_config(["recipe=demo", *settings]), model, run / "index", questions[:-VALIDATION])
+    tested = questions[-VALIDATION:] if seed == TUNING_SEED else read_questions(run / "world" / "held_out.jsonl")
+    trainer = Trainer(config, model, run / "index", questions[:-VALIDATION])
     tokens, checked, reached, steps = 0, 0, False, 0
     while tokens < budget and not reached:
         trainer.step(steps := steps + 1)
@@ -66,13 +70,14 @@ def train(out: Path, name: str, seed: int, rate: float, size: int, tuning: bool,
 
 
 def measure(out: Path, name: str, seeds: list[int]) -> dict[str, Any]:
-    best, fewest = GRID[0], BUDGET
-    for setting in GRID:  # A run stops once it cannot win.
-        tried = train(out, name, seeds[0], *setting, tuning=True, budget=fewest)
+    grid = list(itertools.product(RATES, ALGORITHMS[name][1]))
+    best, fewest = grid[0], BUDGET
+    for setting in grid:  # A run stops once it cannot win.
+        tried = train(out, name, TUNING_SEED, *setting, budget=fewest)
         if tried["reached"] and tried["tokens"] < fewest:
             best, fewest = setting, tried["tokens"]
-    runs = [train(out, name, seed, *best, tuning=False, budget=BUDGET) for seed in seeds]
-    result: dict[str, Any] = {"learning_rate": best[0], "questions": best[1]}
+    runs = [train(out, name, seed, *best, budget=BUDGET) for seed in seeds]
+    result: dict[str, Any] = {"learning_rate": best[0], "questions": best[1][0], "group_size": best[1][1]}
     result["seeds_reached"] = sum(run["reached"] for run in runs)
     result["tokens"] = round(fmean(run["tokens"] for run in runs))  # One that fell short counts as its budget.
     for kind in (*COMPUTED, "generated"):
@@ -90,7 +95,8 @@ def main() -> None:
     torch.set_num_threads(1)
     results = {name: measure(arguments.out.resolve(), name, arguments.seeds) for name in arguments.algorithms}
     for result in results.values() if "grpo" in results else ():
-        result["share_of_grpo"] = round(result["tokens"] / results["grpo"]["tokens"], 3)
+        always_reached = result["seeds_reached"] == len(arguments.seeds)
+        result["share_of_grpo"] = round(result["tokens"] / results["grpo"]["tokens"], 3) if always_reached else None
     flat = {f"{name}_{key}": value for name, result in results.items() for key, value in result.items()}
     print(json.dumps(flat) if arguments.json else "\n".join(f"{name}: {value}" for name, value in flat.items()))
 

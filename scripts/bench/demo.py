@@ -67,7 +67,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="the folder for the runs")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
     parser.add_argument(
-        "--ablations", type=int, default=2, help="on so many of the seeds, also credit the last context only"
+        "--ablations", type=int, default=1, help="on so many of the seeds, also credit the last context only"
     )
     parser.add_argument("--chart", type=Path)
     parser.add_argument("--json", action="store_true")

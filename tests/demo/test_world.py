@@ -78,3 +78,6 @@ def test_a_run_of_the_first_demo_keeps_its_world_and_its_settings(tmp_path):
     assert (old.demo_world, old.protocol.max_turns, old.learner.learning_rate) == (1, 4, 3e-4)
     assert (old.loss.kl_coef, old.loss.entropy_coef) == (0.001, 0.001)
     assert load_config(["recipe=demo", f"save_path={tmp_path}/new"]).demo_world == 2
+    assert load_config(["recipe=demo", f"save_path={tmp_path}/new"], replay_of=tmp_path).loss.kl_coef == 0.001
+    assert load_config(["recipe=demo", "demo=false", f"save_path={tmp_path}"]).demo_world == 1
+    assert load_config(["recipe=demo", "protocol=default", f"save_path={tmp_path}"]).protocol.max_turns == 5

@@ -37,7 +37,7 @@ class SeededSampler:
         self.requests.append(request)
         rng, prompt = random.Random(request.seed), self.chat.decode(list(request.prompt_ids))
         if not request.may_call:
-            reply = f"<memory>{rng.choice(WORDS)}</memory>"
+            reply = f"<memory>{rng.choice(WORDS)}</memory>" if rng.random() < 0.85 else "No note."
         elif any(word in prompt for word in WORDS) and rng.random() < 0.6:
             reply = f"</think>\\boxed{{{rng.choice(WORDS)}}}"
         else:

@@ -16,9 +16,10 @@ from memsearcher.algorithm.advantages import information_gain, memory_credit, tr
 from memsearcher.algorithm.group import Group, every_context
 from memsearcher.algorithm.rewards import Reward
 from memsearcher.datasets.trajectories import read_rollouts, trajectory_row
+from memsearcher.training.config_files import load_config
 from memsearcher.training.metrics import rollout_metrics
 from memsearcher.training.scoring import score
-from memsearcher.utils.errors import UserCodeError
+from memsearcher.utils.errors import BadCall, UserCodeError, UserError
 from memsearcher.utils.files import json_line
 
 
@@ -118,6 +119,25 @@ def test_a_good_memory_in_a_failed_trajectory_is_credited_and_no_memory_is_worst
     ended = replace(siblings[1], stop_reason=StopReason.BRANCH_ENDED)
     group = Group(QUESTIONS[0], [siblings[0], ended], [Reward(1), Reward(0)])
     assert not any(any(pair) for turns in memory_credit(group, [[[-1]] * 3] * 2) for pair in turns)
+
+
+def test_a_bad_call_to_a_tool_is_shown_to_the_branches_too(monkeypatch):
+    calls = []
+
+    def refusing(query: str) -> str:
+        """Refuses."""
+        calls.append(query)
+        raise BadCall("no")
+
+    monkeypatch.setattr("memsearcher.agent.parsing.SEARCH_TOOL", "refusing")  # What the sampler calls.
+    groups = [group for _, group in sampled(["rollout.branches=1"], code=AgentCode(tools=[refusing]))[2]]
+    assert calls and {one.turns[0].searches[0].error for group in groups for one in group if one.fork} == {"no"}
+
+
+def test_an_advantage_that_needs_outcomes_refuses_unfinished_branches_and_pays_no_lone_trajectory():
+    with pytest.raises(UserError, match="unfinished branches"):
+        score(sampled(CASES["memory_credit"])[2], load_config(["recipe=demo"]))
+    assert tree_grpo(Group(QUESTIONS[0], [attempt()], [Reward(1)])) == [0]
 
 
 def test_an_own_agent_that_cannot_be_retraced_is_told_so():

@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from memsearcher.agent.branching import Branch, Calls, Results, Trunk
 from memsearcher.agent.runner import Agent
-from memsearcher.agent.trajectory import Fork, Trajectory
+from memsearcher.agent.trajectory import Fork, StopReason, Trajectory
 from memsearcher.training.config import RolloutSettings
 from memsearcher.training.distributed.lockstep import Lockstep
 from memsearcher.utils.coroutines import all_of
@@ -20,6 +21,11 @@ async def sample_groups(
     """In a group, each trunk is followed by its branches. If one trajectory fails, the others are cancelled."""
     lockstep = Lockstep(agent.sampler, len(jobs) * settings.group_size)
     agent = replace(agent, sampler=lockstep) if in_lockstep else agent
+
+    # Those that failed at once must not be the only branches with an outcome.
+    ending: dict[str, Any] = (
+        {} if settings.finish_branches else {"stop_reason": StopReason.BRANCH_ENDED, "answer": None}
+    )
 
     async def run(job: Job, seed: str, calls: Calls) -> Trajectory:
         try:
@@ -46,7 +52,7 @@ async def sample_groups(
     async def sample_group(job: Job) -> list[Trajectory]:
         group: list[Trajectory] = []
         for trunk, branches in await all_of(grow(job, f"{job[2]}/{number}") for number in range(settings.group_size)):
-            group += [trunk, *(replace(branch, fork=Fork(len(group), shared)) for shared, branch in branches)]
+            group += [trunk, *(replace(branch, fork=Fork(len(group), shared), **ending) for shared, branch in branches)]
         return group
 
     return await all_of(map(sample_group, jobs))

@@ -226,13 +226,13 @@ def _cut_down(config: Config, folder: Path) -> Config:
     turns = protocol.max_turns if protocol.agent == "react" else min(protocol.max_turns, _MAX_TURNS)
     return replace(
         config,
-        model=generated_apart(config, folder / "inputs").model,
+        model=generated_apart(replace(config, retriever=retriever), folder / "inputs").model,
         save_path=run,
         steps=len(_STEPS),
         save_minutes=sys.float_info.max,
         validate_every=0,
         logger=[],
-        data=replace(config.data, train=[questions], test=[]),
+        data=replace(config.data, train=[questions], test=[], bridge_only=False),
         retriever=retriever,
         rollout=replace(rollout, sampling=sampling, save_every=0, refill_rounds=0),
         loss=replace(config.loss, skip_tied_groups=False),
