@@ -6,13 +6,15 @@ defaults:
 
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 save_path: checkpoints/own
-steps: 2
+precision: fastest
+steps: 4
 data:
   dir: my-questions
   train: ${data.dir}/train.jsonl
   test: ${data.dir}/test.jsonl
 retriever:
   index: my-index
-rollout: {questions: 4, group_size: 4}
+rollout: {questions: 4, group_size: 4, search_on_last_turn: false}
+loss: {kl_coef: 0, entropy_coef: 0, skip_tied_groups: true, old_policy: sampler}
 learner: {learning_rate: 1.0e-5, micro_batch_tokens: 1024, activation_checkpointing: false}
-sft: {steps: 24, batch_size: 2, learning_rate: 3.0e-4}
+sft: {steps: 40, batch_size: 2, learning_rate: 3.0e-4}

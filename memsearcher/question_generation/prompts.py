@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from memsearcher.utils.settings import shipped
-
 
 @dataclass(frozen=True)
 class Prompt:
@@ -23,7 +21,13 @@ WRITE = Prompt(
     "Text: Backups: Copies are kept for 30 days.\nAnswer: 30\nQuestion: For how many days are backups kept?",
     "Text: {text}\nAnswer: {answer}\nQuestion:",
 )
-READ = Prompt(shipped("protocol/short_answer")["system"], "Text: {text}\nQuestion: {question}\nAnswer:")
+READ = Prompt(
+    "Answer from the text, in as few words as will do.\n\n"
+    "Text: Varn Bridge: It was designed by Ida Holm in 1931.\nQuestion: Who designed the Varn Bridge?\n"
+    "Answer: \\boxed{Ida Holm}\n\n"
+    "Text: Backups: Copies are kept for 30 days.\nQuestion: For how many days are backups kept?\nAnswer: \\boxed{30}",
+    "Text: {text}\nQuestion: {question}\nAnswer:",
+)
 JOIN = Prompt(
     "Join two questions into one that does not say the first answer.\n\n"
     "First: Who designed the Varn Bridge? Ida Holm\nSecond: Where was Ida Holm born?\n"
