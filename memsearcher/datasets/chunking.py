@@ -52,12 +52,14 @@ def _markdown_sections(document: str, text: str) -> list[tuple[str, str]]:
     sections: list[tuple[str, str, list[str]]] = [(document, "", [])]
     fence = ""
     for line in _FRONT_MATTER.sub("", text).split("\n"):
+        if not fence and _underlines(line, above := sections[-1][2]):
+            line = f"{'#' if line[0] == '=' else '##'} {above.pop()}"
         if mark := re.match(r"\s*(`{3,}+(?!.*`)|~~~+)", line):
             fence = mark[1] if not fence else "" if mark[1].startswith(fence) else fence
         if fence or not (heading := re.match(r"(#{1,6})\s+(\S.*)", line)) or len(line) > PASSAGE_CHARS:
             sections[-1][2].append(line)
             continue
-        name = heading[2].strip()
+        name = re.sub(r"\s#+$", "", heading[2].strip()).strip()
         if len(sections) == 1 and heading[1] == "#":
             document = name
         sections.append((name if name == document else f"{document}: {name}", name, []))
@@ -65,6 +67,13 @@ def _markdown_sections(document: str, text: str) -> list[tuple[str, str]]:
         (title, "\n".join(lines).strip() or name * (name != document or len(sections) == 2))
         for title, name, lines in sections
     ]
+
+
+def _underlines(line: str, above: list[str]) -> bool:
+    """Markdown's other kind of heading, if it has one line. Below a sentence, a list or a table, dashes are a rule."""
+    if not above or not re.fullmatch(r"(={3,}|-{3,})\s*", line) or (len(above) > 1 and above[-2].strip()):
+        return False
+    return len(above[-1]) <= _HEADING_CHARS and bool(re.fullmatch(r"(?!\d+[.)]\s)\w.*(?<!\.)", above[-1].rstrip()))
 
 
 def _is_heading(block: Block) -> bool:

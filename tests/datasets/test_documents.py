@@ -175,6 +175,12 @@ def test_each_piece_of_a_long_table_has_its_first_row():
     assert all(text.startswith("Name | Depth\n") for text in pieces)
 
 
+def test_markdown_s_underlined_headings_are_followed():
+    page = "Rivers\n======\nThey flow.\n\nTagus\n---\nIt is long.\n\n- Wide\n---\n\n## C# ##\n```\n\nx\n---\n```"
+    sections = [("Rivers", "They flow."), ("Rivers: Tagus", "It is long. - Wide ---"), ("Rivers: C#", "``` x --- ```")]
+    assert [chunk[:2] for chunk in chunk_markdown("a", page)] == sections
+
+
 def test_a_huge_heading_is_text_and_not_every_passage_s_title():
     chunks = chunk_markdown("a", f"# {'word ' * 1000}\nText.")
     assert {chunk.title for chunk in chunks} == {"a"} and sum(chunk.text.count("word") for chunk in chunks) == 1000
