@@ -27,6 +27,19 @@ use_engines() {
     borrowing_venv sglang -r tests/requirements-sglang.txt
 }
 
+# The chat server of the slow tier is not on PyPI.
+use_llama_server() {
+    local folder="$ROOT/.venv-engines/llama.cpp" package='llama.cpp=*=cpu*'
+    if [[ -n "${LLAMA_SERVER:-}" ]] || command -v llama-server >/dev/null; then return; fi
+    if [[ -x "$folder/bin/llama-server" ]] ||
+        { command -v micromamba >/dev/null && micromamba create -qy -p "$folder" -c conda-forge "$package" >&2; }; then
+        export LLAMA_SERVER="$folder/bin/llama-server"
+    else
+        echo "warning: the tests of a real chat server will be skipped. Install llama.cpp, as with" \
+            "\`conda install -c conda-forge '$package'\`, and put llama-server on PATH or name it in LLAMA_SERVER." >&2
+    fi
+}
+
 # resolves REQUIREMENTS [uv's arguments]: from wheels alone, but for the one pure-Python package that has none.
 resolves() {
     echo "Resolving $*"
@@ -42,6 +55,7 @@ engines)
     ;;
 slow)
     (use_engines) # For the authors' commands. The tests themselves run in the default environment.
+    use_llama_server
     use_environment test tests/requirements.txt
     "$PYTHON" -m pytest -m "slow and not engines" "${@:2}"
     ;;
