@@ -157,9 +157,10 @@ class QuestionWriter:
         read = parse_answer("\n".join(lines)) or "".join(lines[:1]).removeprefix("Answer:").strip(" .")
         is_its_year = re.fullmatch(r"\d{4}", read) and span.answer.endswith(f" {read}")
         agrees = is_its_year or mentions(read, span.answer)
-        if not agrees or len(words_of(read)) > len(words_of(span.answer)) + _MAX_ALIAS_WORDS:
+        words, asked, most = words_of(read), words_of(question), len(words_of(span.answer)) + _MAX_ALIAS_WORDS
+        if not agrees or sum(word not in asked for word in words) > most:  # A whole sentence repeats the question.
             raise Dropped(Reason.OTHER_ANSWER, f"{question} {read}")
-        is_alias = words_of(read) != words_of(span.answer) and mentions(text, read)  # As "30 days" is of "30".
+        is_alias = words != words_of(span.answer) and len(words) <= most and mentions(text, read)  # "30 days" of "30".
         return _Hop(question, (span.answer, read) if is_alias else (span.answer,), passage)
 
     async def _joined(self, first: _Hop, second: _Hop) -> str:

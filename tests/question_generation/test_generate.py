@@ -79,6 +79,18 @@ def test_a_model_that_cannot_join_two_hops_gets_a_frame(generate, tmp_path):
     assert framed in [row["question"] for row in read_jsonl(tmp_path / "out/train.jsonl")]
 
 
+def test_an_answer_in_a_whole_sentence_agrees_and_one_that_says_more_does_not(generate, tmp_path):
+    read = {"the dam open?": "The dam opened in 1950.", "the Varn Bridge?": "Ida Holm and her three best pupils"}
+
+    def script(prompt):
+        replies = (reply for end, reply in read.items() if f"{end}\nAnswer:<|im_end|>" in prompt)
+        return next(replies, None) or write_and_read(prompt)
+
+    generate(script=script).ok()
+    answers = {row["question"]: row["golden_answers"] for row in read_jsonl(tmp_path / "out/train.jsonl")}
+    assert answers["When did the dam open?"] == ["1950"] and "Who designed the Varn Bridge?" not in answers
+
+
 def test_no_question_spans_train_and_test(generate, tmp_path):
     passages = [Passage.of(text, title) for title, text, *_ in CASES]
     seed = next(seed for seed in range(99) if len(set(map(Split(passages, 0.5, seed).of, passages[:2]))) == 2)
