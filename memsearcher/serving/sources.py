@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from memsearcher.agent.events import Event
 from memsearcher.agent.trajectory import Passage
+from memsearcher.datasets.objectives import split_answer
 from memsearcher.evaluation.diagnosis import is_yes_or_no
 from memsearcher.evaluation.metrics import mentions
 
@@ -36,8 +37,16 @@ class _Hop:
 
 
 def find_sources(question: str, answer: str, events: Sequence[Event]) -> tuple[Passage, ...]:
-    """In the order of the searches. None at all unless a passage mentions the answer."""
+    """In the order of the searches. None at all unless a passage mentions the answer, or one does each of its parts."""
     hops = list(_hops(question, events))
+    if sources := _sources_of(answer, hops, events):
+        return sources
+    by_part = [_sources_of(part, hops, events) for part in split_answer(answer)]
+    read = dict.fromkeys(passage for hop in hops for passage in hop.passages)
+    return tuple(passage for passage in read if any(passage in own for own in by_part)) if all(by_part) else ()
+
+
+def _sources_of(answer: str, hops: Sequence[_Hop], events: Sequence[Event]) -> tuple[Passage, ...]:
     holding = [hop for hop in hops if any(mentions(passage.contents, answer) for passage in hop.passages)]
     if not holding or is_yes_or_no(answer):
         return ()

@@ -79,3 +79,10 @@ def test_hops_are_followed_in_a_script_without_spaces():
 @pytest.mark.parametrize("answer", ["Mount Ida", "no"])
 def test_an_answer_that_no_passage_gives_has_none(answer):
     assert sources(QUESTION, answer, ("Kessel", [KESSEL, FAIR], "Kessel lies on the Vane.")) == []
+
+
+def test_each_part_of_a_list_has_its_source():
+    question = "When is Kessel's fair? When was the bridge built?"
+    searches = [("Kessel fair", [KESSEL, FAIR], "May"), ("bridge", [BRIDGE, LUTE], "May; 1802")]
+    assert sources(question, "May; 1802", *searches) == [FAIR, BRIDGE]
+    assert sources(question, "May; 1066", *searches) == []

@@ -221,7 +221,7 @@ def _read_data(config: Config) -> tuple[list[Question], list[Dataset]]:
     questions, kept = [], Counter[bool]()
 
     def keep(question: Question) -> bool:
-        kept[wanted := not config.data.bridge_only or _may_be_a_bridge(question)] += 1
+        kept[wanted := not config.data.bridge_only or may_be_a_bridge(question)] += 1
         return wanted
 
     for file in question_files(config.data.train):
@@ -242,7 +242,7 @@ def _read_data(config: Config) -> tuple[list[Question], list[Dataset]]:
     return questions, held_out
 
 
-def _may_be_a_bridge(question: Question) -> bool:
+def may_be_a_bridge(question: Question) -> bool:
     """It has two supporting articles and does not name both, as a comparison would. Or they are not known."""
     named = [mentions(question.text, bare_title(title)) for title in question.supporting_titles]
     return not named or (len(named) == 2 and not all(named))
