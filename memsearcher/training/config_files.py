@@ -63,7 +63,7 @@ def load_config(
 
     reward = Function("reward", given.get("reward", config.reward), REWARDS)
     advantage = Function("advantage", given.get("advantage", config.advantage), ADVANTAGES)
-    asked_for = {"answer_logprobs": []} if "answer_logprobs" in advantage.parameters else {}
+    asked_for: dict[str, Any] = {"answer_logprobs": []} if "answer_logprobs" in advantage.parameters else {}
     functions = Functions(
         reward.taking("trajectory", "question", arguments=config.reward_args),
         advantage.taking("group", arguments=config.advantage_args | asked_for),
