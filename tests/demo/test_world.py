@@ -10,8 +10,17 @@ from memsearcher.agent.parsing import parse_answer, parse_memory
 from memsearcher.datasets.questions import read_questions
 from memsearcher.demo import world
 from memsearcher.demo.teacher import demo_teacher
+from memsearcher.retrieval.build import build_index
 from memsearcher.retrieval.index import Index
 from memsearcher.training.config_files import load_config
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    """The world and its index, with no training."""
+    world.write_world((folder := tmp_path_factory.mktemp("demo")) / "world", seed=0)
+    build_index(folder / "world/corpus.jsonl", folder / "index")
+    return folder
 
 
 @pytest.fixture(scope="module")

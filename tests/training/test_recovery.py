@@ -176,7 +176,7 @@ def test_a_changed_experiment_goes_on_only_when_told_to(learners, tmp_path):
     StepLog(tmp_path / "validation.jsonl", 1, 0).append(1, {"em": 0.5})
     with pytest.raises(UserError, match="test_limit=40"):
         claim("data.test_limit=5")
-    with pytest.raises(UserError, match=r"learning_rate=0.0003.*allow_changes=true"):
+    with pytest.raises(UserError, match=r"learning_rate=0.0006.*allow_changes=true"):
         claim("learner.learning_rate=1")
     claim("learner.learning_rate=1", "allow_changes=true")
     with pytest.raises(UserError, match="lora_rank=0"):

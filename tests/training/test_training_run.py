@@ -86,15 +86,19 @@ def test_the_model_card_has_the_recipe_and_the_results_and_keeps_edits(demo, tmp
     assert "did not evaluate this step" in (copy / "global_step_2/README.md").read_text()
 
 
-def test_right_rollouts_serve_as_demonstrations_under_their_own_protocol_only(demo):
-    rows = [row for file in demo.glob("rollout/*") for row in read_jsonl(file)]
+def test_right_rollouts_serve_as_demonstrations_under_their_own_protocol_only(demo, tmp_path):
+    rows = read_jsonl(demo / "rollout/step_1.jsonl")
+    # So short a run is seldom right, so what it said to three questions becomes their golden answer.
+    right = dict([*{row["question"]: row["answer"] for row in rows if row["answer"]}.items()][:3])
+    rows = [row | {"golden_answers": [right.get(row["question"], "unsaid")]} for row in rows]
+    (tmp_path / "rollout").mkdir()
+    (tmp_path / "rollout/step_1.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     chat = load_chat(demo / "world/model", protocol := load_protocol("demo"))
-    kept = saved_demonstrations(demo / "rollout", 1000, chat)
-    right = {row["question"]: row["answer"] for row in rows if row["reward"] == 1}
-    assert sorted(own.answer for own in kept) == sorted(right.values())
-    assert saved_demonstrations(demo, 2, chat) == kept[:2]
+    kept = saved_demonstrations(tmp_path / "rollout", 1000, chat)
+    assert len(kept) == 3 and sorted(own.answer for own in kept) == sorted(right.values())
+    assert saved_demonstrations(tmp_path, 2, chat) == kept[:2]
     with pytest.raises(UserError, match="this tokenizer and protocol"):
-        saved_demonstrations(demo, 2, load_chat(demo / "world/model", replace(protocol, system="Other")))
+        saved_demonstrations(tmp_path, 2, load_chat(demo / "world/model", replace(protocol, system="Other")))
 
 
 def test_eval_of_the_export_gives_the_run_s_own_result(demo, tmp_path, cli):
