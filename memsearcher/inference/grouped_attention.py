@@ -17,9 +17,11 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_ma
     if queries > 1 or attention_mask is None or attention_mask.shape[1] > 1 or options.get("position_bias") is not None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     grouped = query.reshape(rows, key.shape[1], -1, query.shape[-1])
-    output = torch.nn.functional.scaled_dot_product_attention(
-        grouped, key, value, attention_mask, scale=options.get("scaling")
-    )
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    if query.is_cpu and query.dtype == torch.bfloat16:  # There SDPA is several times slower for so few queries.
+        output = (grouped @ key.mT * scale).masked_fill(~attention_mask, -torch.inf).softmax(dim=-1) @ value
+    else:
+        output = torch.nn.functional.scaled_dot_product_attention(grouped, key, value, attention_mask, scale=scale)
     return output.reshape(rows, 1, heads, -1), None
 
 

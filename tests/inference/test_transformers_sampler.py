@@ -13,9 +13,9 @@ from memsearcher.inference.settings import EngineSettings
 PROMPTS = [(5,), (7, 8, 9, 10, 11, 12), (7, 8, 9, 10, 11, 12), tuple(range(40))]
 
 
-def sample(model, requests, weights=None):
+def sample(model, requests, weights=None, precision="float32"):
     async def run():
-        sampler = open_sampler(EngineSettings(model, "transformers", "cpu", "float32", 512))
+        sampler = open_sampler(EngineSettings(model, "transformers", "cpu", precision, 512))
         if weights:
             await sampler.load_weights(weights)
         return await asyncio.gather(*map(sampler.sample, requests))
@@ -29,6 +29,16 @@ def test_a_batch_decodes_as_generate_does_one_prompt_at_a_time(tiny_model):
     for request, completion in zip(requests, sample(tiny_model, requests), strict=True):
         output = model.generate(torch.tensor([request.prompt_ids]), max_new_tokens=request.max_tokens, do_sample=False)
         assert completion.token_ids == output[0, len(request.prompt_ids) :].tolist()
+
+
+def test_a_padded_batch_in_bfloat16_has_the_plain_log_probabilities(tiny_model):
+    requests = [Request(prompt, 12, frozenset(), Sampling(1.0), seed) for seed, prompt in enumerate(PROMPTS)]
+    model = load_model(tiny_model)
+    for request, completion in zip(requests, sample(tiny_model, requests, precision="bfloat16"), strict=True):
+        context = Context()
+        context.add_given(list(request.prompt_ids))
+        context.add_sampled(completion.token_ids, completion.logprobs)
+        assert completion.logprobs == pytest.approx(plain_logprobs(model, context)[0].tolist(), abs=0.03)
 
 
 def test_a_seeded_sample_does_not_depend_on_its_batch_and_ends_on_a_stop_token(tiny_model):

@@ -121,6 +121,14 @@ def test_a_good_memory_in_a_failed_trajectory_is_credited_and_no_memory_is_worst
     assert not any(any(pair) for turns in memory_credit(group, [[[-1]] * 3] * 2) for pair in turns)
 
 
+def test_memories_before_from_turn_get_no_gain():
+    siblings = [attempt("a", "b"), attempt("c", "d", fork=Fork(0, 1))]
+    group, logprobs = Group(QUESTIONS[0], siblings, [Reward(0)] * 2), [[[-9], [0], [0], [0]], [[-9]] * 4]
+    for from_turn, credited in ((1, [True, True]), (2, [False, True]), (3, [False, False])):
+        turns = memory_credit(group, logprobs, from_turn=from_turn)[0]
+        assert [memory > 0 for _, memory in turns[:2]] == credited
+
+
 def test_a_bad_call_to_a_tool_is_shown_to_the_branches_too(monkeypatch):
     calls = []
 
