@@ -27,6 +27,7 @@ prefill: <think>
 # After a search, one message holds a tool_response for each call, then the memory_instruction.
 # A passage may use {title}, {text}, and {contents} for both as the corpus has them.
 # A tool_response may also use {call}, and {memory_instruction} to repeat it after each call instead.
+# The memory_instruction may repeat {question} and {memory}, which then count toward max_response_tokens.
 passage: "{title}: {text}"
 passage_separator: "\n\n"
 tool_response: "<tool_response>\n{results}\n</tool_response>\n"

@@ -7,7 +7,7 @@ user: "{question}\nMemory: {memory}"
 prefill: ""
 passage: "{text}"
 tool_response: "{results}\n"
-memory_instruction: Memory?
+memory_instruction: "Old memory: {memory}\n{question}"   # So small a model heeds the question only if it comes last.
 missing_memory: stop
 default_top_n: 1
 max_top_n: 1
@@ -18,4 +18,4 @@ max_question_tokens: 64
 max_passage_tokens: 112
 max_memory_tokens: 32
 max_reply_tokens: 56
-max_response_tokens: 256
+max_response_tokens: 320

@@ -79,9 +79,12 @@ class Chat:
         """The start of a context, up to and including the prefill."""
         return self._prompt_start + message + self._prefilled(self._prompt_end)
 
-    def results_message(self, searches: Sequence[Search]) -> str:
+    def results_message(self, searches: Sequence[Search], question: str = "", memory: str = "") -> str:
         """The passages, and the request for a new memory."""
-        template, instruction = self.protocol.tool_response, self.protocol.memory_instruction
+        template = self.protocol.tool_response
+        instruction = fill(
+            self.protocol.memory_instruction, question=self._as_text(question), memory=self._as_text(memory)
+        )
         message = "".join(
             fill(
                 template,

@@ -55,6 +55,7 @@ class Episode:
         self._unshown: list[Search] = []
         self._text = ""  # The current context, for servers that take text.
         self._messages: tuple[str, ...] = ()  # The same for chat servers: the user's and the model's texts in turn.
+        self._memory = ""  # The one in the current context's prompt.
         self._limit = 0  # Of the current context, in tokens.
         self._is_sampling = False
         self.fault: UserError | None = None  # Of an engine, a retriever or a tool.
@@ -79,7 +80,7 @@ class Episode:
         if self._turn.replies or self._turn.context.token_ids:
             self.begin_turn()
         message = self._chat.user_message(self.question, memory, passages, template)
-        self._text, self._messages = self._chat.opening(message), (message,)
+        self._text, self._messages, self._memory = self._chat.opening(message), (message,), memory
         token_ids = self._chat.encode(self._text)
         self._limit = min(len(token_ids) + self.protocol.response_budget, self._chat.max_context_tokens)
         return await self._sample(token_ids, is_action=True)
@@ -90,7 +91,7 @@ class Episode:
         if not self._text:
             raise ValueError("show_results() needs a context. Call ask() first")
         self._calls.passages_arrived(sum(len(turn.replies) for turn in self._turns))
-        self._messages += (message := self._chat.results_message(self._unshown),)
+        self._messages += (message := self._chat.results_message(self._unshown, self.question, self._memory),)
         text = self._chat.results(message, prefilled)
         self._text += text
         token_ids = self._chat.encode(text)

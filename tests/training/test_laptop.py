@@ -79,7 +79,8 @@ def test_a_name_finds_its_own_article_and_the_teacher_never_sees_the_answer(tmp_
     question = Question("a", "In which country does the tagus end?", (), ("Lisbon Port", "Tagus (river)"))
     chat = make_chat("laptop", max_reply_tokens=200, max_response_tokens=999, max_memory_tokens=99)
     shown = asyncio.run(demonstrate(bridge_teacher, [question] * 9, 9, chat, Searcher(), seed=0))
-    assert {one.turns[1].memory for one in shown} == {"Lisbon Port: Portugal", "Lisbon Port: 1 November 1755"}
+    assert {one.turns[1].memory for one in shown} == {"Answer: Portugal", "Answer: 1 November 1755"}
+    assert f"Old memory: Lisbon Port\n{question.text}<|im_end|>" in chat.decode(shown[0].contexts[1].token_ids)
     assert [turn.searches[0].query for turn in shown[0].turns[:2]] == ["tagus", "Lisbon Port"]
     unlinked = replace(question, supporting_titles=("Tagus (river)", "Oslo"))
     assert not asyncio.run(demonstrate(bridge_teacher, [unlinked], 1, chat, Searcher(), seed=0))

@@ -62,7 +62,7 @@ def bridge_teacher(question: Question, rng: random.Random) -> Script:
     passages = yield format_call(link)
     text = " ".join(passage.text for passage in passages if passage.title == second)
     if facts := [fact for fact in _NAME_OR_DATE.findall(text) if not mentions(fact, *link.split())]:
-        yield remember(f"{link}: {(fact := rng.choice(facts))}")
+        yield remember(f"Answer: {(fact := rng.choice(facts))}")
         yield answer(fact, thinking=False)
 
 
