@@ -4,7 +4,7 @@
 
 Every token that enters a model is counted: the sampler's prompts and replies, the scoring of memories, the reference
 model's pass and the learner's. Evaluation is not. Each algorithm first gets its own learning rate and batch,
-on a seed of its own and on questions that are split off from training. What `--out` already has is not repeated.
+on seeds of its own and on questions that are split off from training. What `--out` already has is not repeated.
 """
 
 import argparse
@@ -29,7 +29,7 @@ ALGORITHMS = {  # Their settings, and the questions a step and group sizes to tr
     "information_gain": (["advantage=information_gain"], [(4, 8), (16, 8), (8, 4)]),
     "tree_grpo": (["advantage=tree_grpo", "rollout.branches=2"], [(4, 2), (16, 2), (8, 2)]),
 }
-RATES, TUNING_SEED = (6e-4, 1.2e-3, 3e-4), 100
+RATES, TUNING_SEEDS = (6e-4, 1.2e-3, 3e-4), (100, 101, 102)
 TARGET, BUDGET, CHECK_EVERY, VALIDATION = 0.85, 1_500_000, 20_000, 200
 COMPUTED = ("sampler", "information_gain", "learner")
 
@@ -54,7 +54,7 @@ def train(out: Path, name: str, seed: int, rate: float, shape: tuple[int, int], 
         return dict(json.loads(record.read_text()))
     run = (model := warm_start(out, seed)).parents[1]
     questions = read_questions(run / "world" / "train.jsonl")
-    tested = questions[-VALIDATION:] if seed == TUNING_SEED else read_questions(run / "world" / "held_out.jsonl")
+    tested = questions[-VALIDATION:] if seed in TUNING_SEEDS else read_questions(run / "world" / "held_out.jsonl")
     trainer = Trainer(config, model, run / "index", questions[:-VALIDATION])
     tokens, checked, reached, steps = 0, 0, False, 0
     while tokens < budget and not reached:
@@ -69,13 +69,23 @@ def train(out: Path, name: str, seed: int, rate: float, shape: tuple[int, int], 
     return result
 
 
-def measure(out: Path, name: str, seeds: list[int]) -> dict[str, Any]:
+def tuned(out: Path, name: str) -> tuple[float, tuple[int, int]]:
+    """The fastest on the first tuning seed that also reaches the target on the others. The very fastest may diverge."""
     grid = list(itertools.product(RATES, ALGORITHMS[name][1]))
-    best, fewest = grid[0], BUDGET
+    leaders, fewest = [], BUDGET
     for setting in grid:  # A run stops once it cannot win.
-        tried = train(out, name, TUNING_SEED, *setting, budget=fewest)
+        tried = train(out, name, TUNING_SEEDS[0], *setting, budget=fewest)
         if tried["reached"] and tried["tokens"] < fewest:
-            best, fewest = setting, tried["tokens"]
+            leaders.append(setting)
+            fewest = tried["tokens"]
+    for setting in reversed(leaders):
+        if all(train(out, name, seed, *setting, budget=BUDGET)["reached"] for seed in TUNING_SEEDS[1:]):
+            return setting
+    return (leaders or grid)[0]
+
+
+def measure(out: Path, name: str, seeds: list[int]) -> dict[str, Any]:
+    best = tuned(out, name)
     runs = [train(out, name, seed, *best, budget=BUDGET) for seed in seeds]
     result: dict[str, Any] = {"learning_rate": best[0], "questions": best[1][0], "group_size": best[1][1]}
     result["seeds_reached"] = sum(run["reached"] for run in runs)
