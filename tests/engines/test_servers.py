@@ -60,7 +60,7 @@ def answers(demo, retriever, cli, tmp_path_factory):
 @pytest.mark.parametrize(("server", "suffix"), [("sglang", ""), ("sglang", "/v1"), ("vllm", "/v1")])
 def test_a_server_gives_the_local_sampler_s_greedy_predictions(demo, answers, request, server, suffix):
     local = answers(demo / "global_step_2", "--engine", "transformers")
-    assert len({row["prediction"] for row in local}) > 5 and max(len(row["turns"]) for row in local) > 1
+    assert len({str(row["turns"]) for row in local}) > 5 and max(len(row["turns"]) for row in local) > 1
     assert answers(request.getfixturevalue(server) + suffix) == local
 
 
