@@ -12,14 +12,13 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from memsearcher.agent.interfaces import Completion, Request, Sampling
-from memsearcher.inference.grouped_attention import GROUPED_SDPA
+from memsearcher.inference.kv_cache import Cache, choose_cache
 from memsearcher.inference.settings import EngineSettings
 from memsearcher.inference.weights import for_text
 from memsearcher.utils.errors import EngineError
 from memsearcher.utils.hub import NO_HUB_KERNELS
 
 _BATCH_TOKENS = 32_768  # Bounds the KV cache: rows times the longest that any can grow.
-_GROUPED = ("llama", "qwen2", "qwen3")  # Other models may look at the name of their attention.
 _QUIET_SECONDS = 0.004  # A batch starts once no request has come for this long.
 
 _Waiting = tuple[Request, asyncio.Future[Completion]]
@@ -31,8 +30,7 @@ class TransformersSampler:
             settings.model, dtype=getattr(torch, settings.precision), **NO_HUB_KERNELS
         )
         self.model = model.to(settings.device).requires_grad_(False)
-        if model.config._attn_implementation == "sdpa" and model.config.model_type in _GROUPED:
-            model.set_attn_implementation(GROUPED_SDPA)
+        self._cache = choose_cache(model)
         self._thread = ThreadPoolExecutor(1)
         self._waiting: list[_Waiting] = []
         self._worker: asyncio.Task[None] | None = None
@@ -101,7 +99,7 @@ class TransformersSampler:
 
         try:
             requests = [request for request, _ in batch]
-            await loop.run_in_executor(self._thread, _decode, self.model, requests, finish, is_wanted)
+            await loop.run_in_executor(self._thread, _decode, self.model, self._cache, requests, finish, is_wanted)
         except Exception as error:
             for _, future in batch:
                 if not future.done():
@@ -110,7 +108,11 @@ class TransformersSampler:
 
 @torch.inference_mode()
 def _decode(
-    model: Any, requests: list[Request], finish: Callable[[int, Completion], None], is_wanted: Callable[[int], bool]
+    model: Any,
+    kind: type[Cache],
+    requests: list[Request],
+    finish: Callable[[int, Completion], None],
+    is_wanted: Callable[[int], bool],
 ) -> None:
     """Requests share a row for as long as their tokens are equal. Each leaves as soon as it ends or is cancelled."""
 
@@ -118,19 +120,13 @@ def _decode(
         return torch.tensor(values, device=model.device)
 
     prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(request.prompt_ids for request in requests))}
-    width = max(map(len, prompts))
-    token_ids = tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts])
-    mask = tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-    positions = (mask.cumsum(dim=1) - 1).clamp(min=0)
-    output = model(token_ids, attention_mask=mask, position_ids=positions, use_cache=True, logits_to_keep=1)
-    cache, logits = output.past_key_values, output.logits[:, -1]
-
+    cache = kind(model, [*prompts])
     completions = [Completion([], []) for _ in requests]
     rngs = [random.Random(request.seed) for request in requests]  # So a sample does not depend on its batch.
     rows = {index: prompts[request.prompt_ids] for index, request in enumerate(requests)}  # Of those that still run.
     while True:
         draws = tensor([rngs[index].random() for index in rows])
-        tokens, logprobs = _choose(logits[tensor([*rows.values()])], requests[0].sampling, draws)
+        tokens, logprobs = _choose(cache.logits[tensor([*rows.values()])], requests[0].sampling, draws)
         steps = {}
         for (index, row), token, logprob in zip(rows.items(), tokens.tolist(), logprobs.tolist(), strict=True):
             request, completion = requests[index], completions[index]
@@ -143,16 +139,8 @@ def _decode(
         if not steps:
             return
         distinct = {step: row for row, step in enumerate(sorted(set(steps.values())))}
-        rows, (sources, tokens) = {index: distinct[step] for index, step in steps.items()}, tensor([*distinct]).T
-        if sources.tolist() != [*range(len(mask))]:
-            cache.reorder_cache(sources)
-            mask = mask[sources]
-        positions = mask.sum(dim=1, keepdim=True)
-        mask = torch.nn.functional.pad(mask, (0, 1), value=1)
-        output = model(
-            tokens[:, None], attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True
-        )
-        logits = output.logits[:, -1]
+        rows = {index: distinct[step] for index, step in steps.items()}
+        cache.step([row for row, _ in distinct], tensor([token for _, token in distinct]))
 
 
 def _choose(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ from support.models import load_model, plain_logprobs, write_model
 
 from memsearcher.agent.interfaces import GREEDY, Request, Sampling
 from memsearcher.agent.trajectory import Context
+from memsearcher.inference import kv_cache
 from memsearcher.inference.local import open_sampler
 from memsearcher.inference.settings import EngineSettings
 
@@ -31,14 +32,31 @@ def test_a_batch_decodes_as_generate_does_one_prompt_at_a_time(tiny_model):
         assert completion.token_ids == output[0, len(request.prompt_ids) :].tolist()
 
 
-def test_a_padded_batch_in_bfloat16_has_the_plain_log_probabilities(tiny_model):
-    requests = [Request(prompt, 12, frozenset(), Sampling(1.0), seed) for seed, prompt in enumerate(PROMPTS)]
-    model = load_model(tiny_model)
-    for request, completion in zip(requests, sample(tiny_model, requests, precision="bfloat16"), strict=True):
+@pytest.mark.parametrize(
+    ("family", "changes", "cache", "precision"),
+    [
+        ("llama", {}, kv_cache.SharedPrefixCache, "float32"),
+        ("qwen2", {}, kv_cache.SharedPrefixCache, "bfloat16"),
+        ("qwen3", {}, kv_cache.SharedPrefixCache, "float32"),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, kv_cache.RowCache, "float32"),
+        ("mistral", {}, kv_cache.RowCache, "float32"),
+    ],
+)
+def test_rows_that_fork_and_end_have_the_plain_log_probabilities(
+    tmp_path, monkeypatch, family, changes, cache, precision
+):
+    monkeypatch.setitem(kv_cache._PREFILL_TOKENS, "cpu", 80)  # Two prompts at a time.
+    folder = write_model(tmp_path, family, num_attention_heads=4, num_key_value_heads=2, **changes)
+    prompts = [PROMPTS[3], *PROMPTS, (9, 8, 7), (3, 4), *[PROMPTS[1]] * 4]
+    requests = [Request(prompt, 3 + seed, frozenset(), Sampling(1.0, top_k=2), seed) for seed, prompt in enumerate(prompts)]
+    assert kv_cache.choose_cache(load_model(folder)) is cache
+    model = load_model(folder)
+    for request, completion in zip(requests, sample(folder, requests, precision=precision), strict=True):
         context = Context()
         context.add_given(list(request.prompt_ids))
         context.add_sampled(completion.token_ids, completion.logprobs)
-        assert completion.logprobs == pytest.approx(plain_logprobs(model, context)[0].tolist(), abs=0.03)
+        plain = plain_logprobs(model, context)[0].tolist()
+        assert completion.logprobs == pytest.approx(plain, abs=1e-5 if precision == "float32" else 0.05)
 
 
 def test_a_seeded_sample_does_not_depend_on_its_batch_and_ends_on_a_stop_token(tiny_model):
