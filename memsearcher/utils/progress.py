@@ -36,7 +36,9 @@ class Progress:
         is_first, self._logged = self._logged == -float("inf"), now
         pace = (now - self._started) / (self._done - self._done_at_start)
         left = timedelta(seconds=round(pace * (self._total - self._done)))
-        estimate = "" if is_first else f"{left} left"  # The first advance also pays for the start, or for a whole batch.
+        estimate = (
+            "" if is_first else f"{left} left"
+        )  # The first advance also pays for the start, or for a whole batch.
         log.info("  ".join(filter(None, [f"{self._label} {self._done}/{self._total}", note, estimate])))
 
     def advance_to(self, done: int) -> None:

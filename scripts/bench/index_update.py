@@ -7,6 +7,7 @@ docs/retriever.md explains the figures.
 """
 
 import argparse
+import itertools
 import json
 import os
 import random
@@ -96,6 +97,7 @@ def main() -> None:
         "--passages", type=int, default=1, help="in each file; the default, 1, is hardest on the update"
     )
     parser.add_argument("--encoder", default="sentence-transformers/all-MiniLM-L6-v2", help="default: %(default)s")
+    parser.add_argument("--only-share", action="store_true", help="time the larger dense index alone")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     if (files := arguments.files) < 10 or arguments.passages < 1:
@@ -104,12 +106,14 @@ def main() -> None:
 
     figures: Figures = {"files": files, "passages": files * arguments.passages}
     kinds = {"dense": (arguments.encoder, files // 10, files), "bm25": ("bm25", files // 2, 5 * files)}
+    kinds = {"dense": (arguments.encoder, files)} if arguments.only_share else kinds
     with tempfile.TemporaryDirectory() as name:
         for kind, (encoder, *sizes) in kinds.items():
-            small, large = (build_and_update(Path(name, kind, str(n)), n, arguments.passages, encoder) for n in sizes)
-            for size, own in zip(sizes, (small, large), strict=True):
+            costs = [build_and_update(Path(name, kind, str(n)), n, arguments.passages, encoder) for n in sizes]
+            for size, own in zip(sizes, costs, strict=True):
                 figures |= {f"{kind}_{key}_{size}": value for key, value in own.items()}
-            figures |= {f"{kind}_{key}_growth": large[key] / small[key] for key in small}
+            for small, large in itertools.pairwise(costs):
+                figures |= {f"{kind}_{key}_growth": large[key] / small[key] for key in small}
         for unit in ("seconds", "cpu_seconds"):
             update, build = (figures[f"dense_{job}_{unit}_{files}"] for job in ("update", "build"))
             figures[f"update_share_of_rebuild_{unit}"] = update / build

@@ -1,6 +1,6 @@
 """The transformers sampler with each of its KV caches, on the shapes of `recipe=laptop`'s memories.
 
-    python scripts/bench/sampler.py [--json]
+python scripts/bench/sampler.py [--json]
 """
 
 import argparse

@@ -38,7 +38,12 @@ def test_a_batch_decodes_as_generate_does_one_prompt_at_a_time(tiny_model):
         ("llama", {}, kv_cache.SharedPrefixCache, "float32"),
         ("qwen2", {}, kv_cache.SharedPrefixCache, "bfloat16"),
         ("qwen3", {}, kv_cache.SharedPrefixCache, "float32"),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, kv_cache.RowCache, "float32"),
+        (
+            "qwen2",
+            {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
+            kv_cache.RowCache,
+            "float32",
+        ),
         ("mistral", {}, kv_cache.RowCache, "float32"),
     ],
 )
@@ -48,7 +53,9 @@ def test_rows_that_fork_and_end_have_the_plain_log_probabilities(
     monkeypatch.setitem(kv_cache._PREFILL_TOKENS, "cpu", 80)  # Two prompts at a time.
     folder = write_model(tmp_path, family, num_attention_heads=4, num_key_value_heads=2, **changes)
     prompts = [PROMPTS[3], *PROMPTS, (9, 8, 7), (3, 4), *[PROMPTS[1]] * 4]
-    requests = [Request(prompt, 3 + seed, frozenset(), Sampling(1.0, top_k=2), seed) for seed, prompt in enumerate(prompts)]
+    requests = [
+        Request(prompt, 3 + seed, frozenset(), Sampling(1.0, top_k=2), seed) for seed, prompt in enumerate(prompts)
+    ]
     assert kv_cache.choose_cache(load_model(folder)) is cache
     model = load_model(folder)
     for request, completion in zip(requests, sample(folder, requests, precision=precision), strict=True):
