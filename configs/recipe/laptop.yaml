@@ -20,7 +20,9 @@ retriever:
   encoder: bm25-titles
 sampler: {engine: transformers}
 advantage: memory_credit
-advantage_args: {from_turn: 2}   # The first search finds only a link. Paid for its gain, the agent learns to guess there.
+advantage_args:
+  from_turn: 2   # The first search finds only a link. Paid for its gain, the agent learns to guess there.
+  joint: true   # Where no sibling finds the answer, the tokens' mean would pay for the vaguest.
 rollout:
   questions: 8
   group_size: 1
@@ -28,7 +30,7 @@ rollout:
   finish_branches: false
   sampling: {temperature: 0.8}
   search_on_last_turn: false
-  save_every: 5
+  save_every: 1
 loss: {kl_coef: 0, entropy_coef: 0, skip_tied_groups: true, old_policy: sampler}
 learner: {learning_rate: 3.0e-5, contexts_per_update: 136, micro_batch_tokens: 2048, activation_checkpointing: false}
 sft: {steps: 60, teacher: bridge, demonstrations: 120, batch_size: 2, learning_rate: 3.0e-4}

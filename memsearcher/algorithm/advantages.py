@@ -64,18 +64,21 @@ def memory_credit(
     outcome_weight: float = 1.0,
     least_deviation: float = 0.1,
     from_turn: int = 1,
+    joint: bool = False,
 ) -> list[TurnAdvantages]:
     """A memory is compared, by its information gain, with those that were written from the very same context.
 
     So a good memory in a failed trajectory is still reinforced. Every reply also gets the outcome's advantage.
     The gain is in the tokens' mean probability. Log-probabilities would pay a memory for holding a blind guess.
     Memories before `from_turn` get no gain. That is for questions whose first search can only find a link.
+    With `joint`, it is in the whole answer's probability, rounded so that memories that are all wrong tie.
     """
     scores, contexts = {}, {}
     for place, trajectory in enumerate(group.trajectories):
         for number, turn in enumerate(trajectory.turns):
             if number + 1 >= from_turn and len(turn.replies) > 1 and _writer(group, place, number) == place:
-                probability = statistics.fmean(map(math.exp, answer_logprobs[place][number + 1]))
+                by_token = list(map(math.exp, answer_logprobs[place][number + 1]))
+                probability = round(math.prod(by_token), 1) if joint else statistics.fmean(by_token)
                 scores[place, number] = probability if turn.memory is not None else _NO_MEMORY
                 contexts[place, number] = tuple(turn.context.token_ids[: turn.replies[-1].prompt_tokens])
     credit = standardised_within(scores, contexts.__getitem__, least_deviation)

@@ -47,7 +47,8 @@ class SharedPrefixCache:
         # On a CPU, a product in bfloat16 compiles a kernel for each new shape.
         dtype = torch.float32 if device.type == "cpu" else model.dtype
 
-        order, logits = sorted(self._prompt_of, key=lengths.__getitem__), {}
+        logits: dict[int, Tensor] = {}
+        order = sorted(self._prompt_of, key=lengths.__getitem__)
         size = max(_PREFILL_TOKENS[device.type] // max(lengths), 1)
         for start in range(0, len(order), size):
             chunk = order[start : start + size]
@@ -79,7 +80,7 @@ class SharedPrefixCache:
         scores = self._times_own_prompt(grouped, keys.mT).masked_fill(self._row_padding, -torch.inf)
         weights = torch.cat([scores, grouped @ own_keys.mT], dim=-1).softmax(dim=-1)
         on_prompt, on_reply = weights.split([keys.shape[2], own_keys.shape[2]], dim=-1)
-        output = self._times_own_prompt(on_prompt, values) + on_reply @ own_values
+        output: Tensor = self._times_own_prompt(on_prompt, values) + on_reply @ own_values
         return output.reshape(len(query), 1, query.shape[1], -1).to(query.dtype)
 
     def _times_own_prompt(self, rows: Tensor, matrices: Tensor) -> Tensor:

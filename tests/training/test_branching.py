@@ -129,6 +129,17 @@ def test_memories_before_from_turn_get_no_gain():
         assert [memory > 0 for _, memory in turns[:2]] == credited
 
 
+def test_the_joint_probability_does_not_rank_memories_that_are_all_wrong():
+    group = Group(QUESTIONS[0], [attempt("wrong"), attempt("vague", fork=Fork(0, 1))], [Reward(0)] * 2)
+
+    def credit(second, **options):
+        logprobs = [[[-9], list(map(math.log, tokens)), [0]] for tokens in ([0.001, 0.9], second)]
+        return memory_credit(group, logprobs, **options)[1][0][1]
+
+    assert credit([0.03, 1]) > 0 == credit([0.03, 1], joint=True)
+    assert credit([0.8, 0.5], joint=True) == pytest.approx(0.2 / (stdev([0, 0.4]) + 0.1))
+
+
 def test_a_bad_call_to_a_tool_is_shown_to_the_branches_too(monkeypatch):
     calls = []
 
