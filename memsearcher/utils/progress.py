@@ -15,8 +15,8 @@ class Progress:
 
     def __init__(self, label: str, total: int, done: int = 0, interval: float = 5.0) -> None:
         self._label, self._total, self._interval = label, total, interval
-        self._done = self._done_at_start = done
-        self._started = time.monotonic()
+        self._done = done
+        self._first: tuple[float, int] | None = None  # The time and the count at the first advance.
         self._logged = -float("inf")
         self._bar = None
         if done < total and sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
@@ -33,12 +33,12 @@ class Progress:
         now = time.monotonic()
         if self._done < self._total and now - self._logged < self._interval:
             return
-        is_first, self._logged = self._logged == -float("inf"), now
-        pace = (now - self._started) / (self._done - self._done_at_start)
-        left = timedelta(seconds=round(pace * (self._total - self._done)))
-        estimate = (
-            "" if is_first else f"{left} left"
-        )  # The first advance also pays for the start, or for a whole batch.
+        self._logged, estimate = now, ""
+        # The pace leaves out the first advance, which also pays for whatever came before the work.
+        since, done_then = self._first = self._first or (now, self._done)
+        if self._done > done_then:
+            pace = (now - since) / (self._done - done_then)
+            estimate = f"{timedelta(seconds=round(pace * (self._total - self._done)))} left"
         log.info("  ".join(filter(None, [f"{self._label} {self._done}/{self._total}", note, estimate])))
 
     def advance_to(self, done: int) -> None:

@@ -138,8 +138,8 @@ def test_a_tool_s_call_and_output_are_shown(page):
 
 
 def test_a_memory_that_was_cleared_is_shown_as_empty(page):
-    ask(page, "forget")
-    expect(page.locator(".panel")).to_have_text(["(empty)"])
+    expect(ask(page, "forget").locator(".warning")).to_contain_text("did not keep the agent's format")
+    expect(page.locator(".panel")).to_have_text(["No memory.", "(empty)"])  # The last reply, and the memory.
     expect(page.locator(".memory > div")).to_have_text(["NOTED Tagus", "NOTED Tagus (now empty)"] * 2)
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import termios
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -15,6 +16,7 @@ from support.commands import ROOT, run
 from memsearcher.agent.protocol_files import load_protocol
 from memsearcher.training.config_files import load_config
 from memsearcher.training.multirun import sweep
+from memsearcher.utils import progress
 from memsearcher.utils.settings import choices
 
 
@@ -89,6 +91,15 @@ def test_progress_is_a_bar_in_a_terminal_and_lines_in_a_log():
     termios.tcsetwinsize(theirs, (24, 80))
     subprocess.run([sys.executable, "-c", script], stderr=theirs, check=True)
     assert "Work 2/2" in logged and "\r" not in logged and "\rWork: 100%|" in os.read(ours, 10_000).decode()
+
+
+def test_the_time_left_does_not_count_a_slow_start(monkeypatch, caplog):
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=iter([1200.0, 1260.0]).__next__))
+    steps = progress.Progress("GRPO", 40)
+    with caplog.at_level("INFO", progress.log.name):
+        steps.advance()
+        steps.advance()
+    assert caplog.messages == ["GRPO 1/40", "GRPO 2/40  0:38:00 left"]
 
 
 def test_the_command_s_agent_replaces_the_recipe_s_own(tmp_path, cli):
