@@ -58,7 +58,7 @@ def draw(runs: dict[tuple[str, int], dict[str, Any]], path: Path) -> None:
         axes.plot(steps, list(map(fmean, zip(*curves, strict=True))), color=colour, label=label)
     axes.set(xlabel="GRPO step", ylabel="EM of the training rollouts", ylim=(0, 1.02))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="center right")
+    axes.legend(frameon=False, loc="upper left")
     figure.savefig(path)
 
 
