@@ -53,11 +53,13 @@ def test_ready_made_vectors_must_be_this_encoder_s_over_this_corpus(tmp_path, cl
     assert (tmp_path / "index").exists() is (told is None)
 
 
-def test_the_real_encoder_reproduces_the_ready_made_e5_index(shared):
+def test_the_real_encoder_reproduces_the_ready_made_e5_index(shared, tmp_path):
+    for kind in (AutoModel, AutoTokenizer):  # File by file: not every mirror of the hub lists a commit's files.
+        kind.from_pretrained("intfloat/e5-small-v2").save_pretrained(tmp_path)
     with (shared / "data/corpus.jsonl").open() as file:
         texts = [json.loads(next(file))["contents"] for _ in range(8)]
     stored = faiss.read_index(str(shared / "data/e5_Flat.index")).reconstruct_n(0, 8)
-    np.testing.assert_allclose(Encoder(EncoderSettings("intfloat/e5-small-v2")).passages(texts), stored, atol=1e-4)
+    np.testing.assert_allclose(Encoder(EncoderSettings(str(tmp_path))).passages(texts), stored, atol=1e-4)
 
 
 def test_a_corpus_may_be_compressed_and_have_titles_apart(tmp_path, cli):
