@@ -1,13 +1,12 @@
 """Downloads by the real huggingface_hub client, from a local server with FlashRAG's layout."""
 
-import hashlib
 import json
 import sys
 
 import pyarrow.parquet
 import pytest
-from aiohttp import web
 from support.commands import MEMSEARCHER, ROOT, read_jsonl, run, write_jsonl
+from support.hub import file_response, hub_variables
 from support.model_server import ModelServer
 from support.servers import scripted_server
 from support.world import QUESTIONS
@@ -24,16 +23,13 @@ def hub(tmp_path):
     """The files that it serves, and the variables that lead a command to it."""
 
     async def handler(request):
-        body = files.get(request.path.removeprefix("/datasets/RUC-NLPIR/FlashRAG_datasets/resolve/main/"))
-        if body is None:
-            return web.Response(status=404, headers={"X-Error-Code": "EntryNotFound"})
-        return web.Response(
-            body=body, headers={"ETag": f'"{hashlib.sha1(body).hexdigest()}"', "X-Repo-Commit": "0" * 40}
+        return file_response(
+            files.get(request.path.removeprefix("/datasets/RUC-NLPIR/FlashRAG_datasets/resolve/main/"))
         )
 
     files = {}
     with scripted_server(handler) as url:
-        yield files, {"HF_ENDPOINT": url, "HF_HOME": tmp_path / "hf", "HF_HUB_OFFLINE": 0, "no_proxy": "127.0.0.1"}
+        yield files, hub_variables(url, tmp_path / "hf")
 
 
 def test_missing_benchmarks_are_fetched_once_and_dev_stands_in_for_test(tmp_path, hub):

@@ -5,13 +5,12 @@ import json
 
 from aiohttp import web
 from support.commands import MEMSEARCHER, run
+from support.hub import COMMIT, file_response, hub_variables
 from support.retrieval import write_encoder
 from support.servers import scripted_server
 from support.world import write_corpus
 
 from memsearcher.retrieval.manifest import Manifest
-
-COMMIT = "a" * 40
 
 
 def test_an_encoder_is_fetched_by_name_with_its_pooling_and_no_other_weights(tmp_path):
@@ -34,11 +33,10 @@ def test_an_encoder_is_fetched_by_name_with_its_pooling_and_no_other_weights(tmp
         if (name := request.path.removeprefix(f"/maker/encoder/resolve/{COMMIT}/")) not in served:
             return web.Response(status=404)
         fetched.add(name)
-        headers = {"ETag": f'"{hashlib.sha1(served[name]).hexdigest()}"', "X-Repo-Commit": COMMIT}
-        return web.Response(body=served[name], headers=headers)
+        return file_response(served[name])
 
     with scripted_server(handler) as url:
-        variables = {"HF_ENDPOINT": url, "HF_HOME": tmp_path / "hf", "HF_HUB_OFFLINE": 0, "no_proxy": "127.0.0.1"}
+        variables = hub_variables(url, tmp_path / "hf")
         build = [*MEMSEARCHER, "index", "build", write_corpus(tmp_path / "corpus.jsonl"), "--out", tmp_path / "index"]
         assert "maker/other is not a folder" in run(*build, "--encoder", "maker/other", **variables).refusal()
         run(*build, "--encoder", "maker/encoder", **variables).ok()
