@@ -8,8 +8,8 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 save_path: checkpoints/laptop-seed${seed}
 device: cpu
 precision: fastest
-steps: 40
-save_every: 10
+steps: 16
+save_every: 4
 data:
   dir: data/2wiki
   train: ${data.dir}/train.jsonl
@@ -22,9 +22,10 @@ sampler: {engine: transformers}
 advantage: memory_credit
 advantage_args:
   from_turn: 2   # The first search finds only a link. Paid for its gain, the agent learns to guess there.
+  links: true   # Paid for nothing, it drifts away from the name.
   joint: true   # Where no sibling finds the answer, the tokens' mean would pay for the vaguest.
 rollout:
-  questions: 8
+  questions: 16
   group_size: 1
   branches: 15
   finish_branches: false
@@ -32,5 +33,5 @@ rollout:
   search_on_last_turn: false
   save_every: 1
 loss: {kl_coef: 0, entropy_coef: 0, skip_tied_groups: true, old_policy: sampler}
-learner: {learning_rate: 3.0e-5, contexts_per_update: 136, micro_batch_tokens: 2048, activation_checkpointing: false}
-sft: {steps: 60, teacher: bridge, demonstrations: 120, batch_size: 2, learning_rate: 3.0e-4}
+learner: {learning_rate: 3.0e-5, contexts_per_update: 132, micro_batch_tokens: 2048, activation_checkpointing: false}
+sft: {steps: 80, teacher: bridge, demonstrations: 160, batch_size: 2, learning_rate: 1.0e-4}

@@ -13,7 +13,10 @@ import statistics
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from memsearcher.agent.trajectory import Question
 from memsearcher.algorithm.group import Group, TurnAdvantages
+from memsearcher.datasets.questions import bare_title
+from memsearcher.evaluation.metrics import mentions, token_f1
 
 K = TypeVar("K")
 AnswerLogprobs = list[list[list[float]]]  # By trajectory, memory and token.
@@ -65,22 +68,30 @@ def memory_credit(
     least_deviation: float = 0.1,
     from_turn: int = 1,
     joint: bool = False,
+    links: bool = False,
 ) -> list[TurnAdvantages]:
     """A memory is compared, by its information gain, with those that were written from the very same context.
 
     So a good memory in a failed trajectory is still reinforced. Every reply also gets the outcome's advantage.
     The gain is in the tokens' mean probability. Log-probabilities would pay a memory for holding a blind guess.
     Memories before `from_turn` get no gain. That is for questions whose first search can only find a link.
+    With `links`, they are compared by their F1 with the supporting titles that the question does not name.
     With `joint`, it is in the whole answer's probability, rounded so that memories that are all wrong tie.
     """
     scores, contexts = {}, {}
     for place, trajectory in enumerate(group.trajectories):
         for number, turn in enumerate(trajectory.turns):
-            if number + 1 >= from_turn and len(turn.replies) > 1 and _writer(group, place, number) == place:
+            is_early = number + 1 < from_turn
+            if len(turn.replies) < 2 or _writer(group, place, number) != place or (is_early and not links):
+                continue
+            contexts[place, number] = tuple(turn.context.token_ids[: turn.replies[-1].prompt_tokens])
+            if turn.memory is None:
+                scores[place, number] = _NO_MEMORY
+            elif is_early:
+                scores[place, number] = token_f1(turn.memory, _unnamed_titles(group.question))
+            else:
                 by_token = list(map(math.exp, answer_logprobs[place][number + 1]))
-                probability = round(math.prod(by_token), 1) if joint else statistics.fmean(by_token)
-                scores[place, number] = probability if turn.memory is not None else _NO_MEMORY
-                contexts[place, number] = tuple(turn.context.token_ids[: turn.replies[-1].prompt_tokens])
+                scores[place, number] = round(math.prod(by_token), 1) if joint else statistics.fmean(by_token)
     credit = standardised_within(scores, contexts.__getitem__, least_deviation)
     return [
         [
@@ -115,6 +126,10 @@ def _outcomes(group: Group) -> list[float]:
     finished = {place: reward for place, reward in enumerate(group.rewards) if group.trajectories[place].is_finished}
     outcomes = standardised_within(finished)
     return [outcomes.get(place, 0.0) for place in range(len(group.trajectories))]
+
+
+def _unnamed_titles(question: Question) -> list[str]:
+    return [title for title in map(bare_title, question.supporting_titles) if not mentions(question.text, title)]
 
 
 def _writer(group: Group, place: int, turn: int) -> int:

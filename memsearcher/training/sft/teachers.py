@@ -10,12 +10,14 @@ from memsearcher.agent.parsing import format_call
 from memsearcher.agent.scripted import Script, answer, remember, search
 from memsearcher.agent.trajectory import Passage, Question
 from memsearcher.datasets.questions import bare_title
-from memsearcher.evaluation.metrics import mentions, normalize
+from memsearcher.evaluation.metrics import mentions, normalize, words_of
 
 _MAX_NOTE_WORDS = 30
-_NAME = r"\p{Lu}[\w'-]*(?:\.? (?:(?:of|de|von|van) )?\p{Lu}[\w'-]*)*"
-_NAME_OR_DATE = regex.compile(
-    rf"(?:\d\d? )?\p{{Lu}}\p{{Ll}}+ (?:\d\d?, )?\d{{4}}|\b\d{{3,4}}\b|(?<!^|[.!?] |\w){_NAME}"
+_WORD = r"(?:\p{Lu}\.|St\.|\p{Lu}[\w'-]*)"
+_NAME = rf"{_WORD}(?: (?:(?:of|de|von|van|the) )?{_WORD})*"
+_DATE = r"(?:\d\d? )?\p{Lu}\p{Ll}+ (?:\d\d?, ?)?\d{4}"
+_DATE_OR_NAME = regex.compile(  # The group looks ahead to a name's sequel, as in "John, 2nd Earl of Kent".
+    rf"{_DATE}|(?<!^|[.!?] |\w){_NAME}(?=(, (?:\d+\w\w )?{_NAME})?)"
 )
 
 
@@ -61,9 +63,15 @@ def bridge_teacher(question: Question, rng: random.Random) -> Script:
     yield remember(link)
     passages = yield format_call(link)
     text = " ".join(passage.text for passage in passages if passage.title == second)
-    if facts := [fact for fact in _NAME_OR_DATE.findall(text) if not mentions(fact, *link.split())]:
+    if facts := [fact for fact in _dates_and_names(text) if not {*words_of(fact)} <= {*words_of(link)}]:
         yield remember(f"Answer: {(fact := rng.choice(facts))}")
         yield answer(fact, thinking=False)
+
+
+def _dates_and_names(text: str) -> list[str]:
+    """Each once, and a name both with and without its sequel."""
+    found = _DATE_OR_NAME.finditer(text)
+    return [*dict.fromkeys(match[0] + sequel for match in found for sequel in ("", match[1] or ""))]
 
 
 @dataclass(frozen=True)
