@@ -66,7 +66,7 @@ rollout:
 # reward, advantage, loss.objective, agent and tools also take FILE.py:name or package.module:name: docs/extending.md.
 reward: monotone          # Or paper. docs/method.md has both rules.
 reward_args: {}
-advantage: null           # grpo, dr_grpo, tree_grpo, information_gain or memory_credit. null goes with the objective.
+advantage: null           # grpo, dr_grpo, tree_grpo, information_gain, memory_credit, bridge_credit. null: the objective's.
 advantage_args: {}
 tools: []
 advantage_contexts: all   # Or last: an ablation in which earlier contexts get an advantage of 0.

@@ -8,8 +8,8 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 save_path: checkpoints/laptop-seed${seed}
 device: cpu
 precision: fastest
-steps: 16
-save_every: 4
+steps: 18
+save_every: 6
 data:
   dir: data/2wiki
   train: ${data.dir}/train.jsonl
@@ -19,11 +19,7 @@ retriever:
   corpus: ${data.dir}/corpus.jsonl
   encoder: bm25-titles
 sampler: {engine: transformers}
-advantage: memory_credit
-advantage_args:
-  from_turn: 2   # The first search finds only a link. Paid for its gain, the agent learns to guess there.
-  links: true   # Paid for nothing, it drifts away from the name.
-  joint: true   # Where no sibling finds the answer, the tokens' mean would pay for the vaguest.
+advantage: bridge_credit
 rollout:
   questions: 16
   group_size: 1

@@ -10,6 +10,8 @@ from memsearcher.agent.trajectory import Passage, Question
 Script = Generator[str, list[Passage], None]
 Teacher = Callable[[Question, random.Random], Script]
 
+ANSWER_NOTE = "Answer: "  # On bridge questions, it begins a memory that is to be the answer, and not the next query.
+
 
 def search(query: str) -> str:
     return f"<think>I need to look something up.</think>{format_call(query)}"

@@ -13,7 +13,7 @@ import statistics
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from memsearcher.agent.trajectory import Question
+from memsearcher.agent.scripted import ANSWER_NOTE
 from memsearcher.algorithm.group import Group, TurnAdvantages
 from memsearcher.datasets.questions import bare_title
 from memsearcher.evaluation.metrics import mentions, token_f1
@@ -68,38 +68,41 @@ def memory_credit(
     least_deviation: float = 0.1,
     from_turn: int = 1,
     joint: bool = False,
-    links: bool = False,
 ) -> list[TurnAdvantages]:
     """A memory is compared, by its information gain, with those that were written from the very same context.
 
     So a good memory in a failed trajectory is still reinforced. Every reply also gets the outcome's advantage.
     The gain is in the tokens' mean probability. Log-probabilities would pay a memory for holding a blind guess.
     Memories before `from_turn` get no gain. That is for questions whose first search can only find a link.
-    With `links`, they are compared by their F1 with the supporting titles that the question does not name.
     With `joint`, it is in the whole answer's probability, rounded so that memories that are all wrong tie.
     """
-    scores, contexts = {}, {}
-    for place, trajectory in enumerate(group.trajectories):
-        for number, turn in enumerate(trajectory.turns):
-            is_early = number + 1 < from_turn
-            if len(turn.replies) < 2 or _writer(group, place, number) != place or (is_early and not links):
-                continue
-            contexts[place, number] = tuple(turn.context.token_ids[: turn.replies[-1].prompt_tokens])
-            if turn.memory is None:
-                scores[place, number] = _NO_MEMORY
-            elif is_early:
-                scores[place, number] = token_f1(turn.memory, _unnamed_titles(group.question))
-            else:
-                by_token = list(map(math.exp, answer_logprobs[place][number + 1]))
-                scores[place, number] = round(math.prod(by_token), 1) if joint else statistics.fmean(by_token)
-    credit = standardised_within(scores, contexts.__getitem__, least_deviation)
+
+    def probability(place: int, turn: int, memory: str) -> float:
+        by_token = list(map(math.exp, answer_logprobs[place][turn + 1]))
+        return round(math.prod(by_token), 1) if joint else statistics.fmean(by_token)
+
+    credits = _against_siblings(group, probability, least_deviation, from_turn)
     return [
-        [
-            (outcome_weight * outcome, outcome_weight * outcome + credit.get((_writer(group, place, turn), turn), 0.0))
-            for turn in range(len(trajectory.turns))
-        ]
-        for place, (trajectory, outcome) in enumerate(zip(group.trajectories, _outcomes(group), strict=True))
+        [(outcome_weight * outcome, outcome_weight * outcome + credit) for credit in turns]
+        for turns, outcome in zip(credits, _outcomes(group), strict=True)
     ]
+
+
+def bridge_credit(group: Group, least_deviation: float = 0.1) -> list[TurnAdvantages]:
+    """For two-hop questions, with no forward pass: a memory is compared with its siblings by token F1.
+
+    The first should be the link, which is the supporting title that the question does not name. A later one should be
+    `ANSWER_NOTE` and the answer. Without that word the agent would search again, so the note counts as none.
+    """
+    question = group.question
+    links = [title for title in map(bare_title, question.supporting_titles) if not mentions(question.text, title)]
+
+    def f1(place: int, turn: int, memory: str) -> float:
+        if memory.startswith(ANSWER_NOTE) != (turn > 0):
+            return _NO_MEMORY
+        return token_f1(memory.removeprefix(ANSWER_NOTE), question.golden_answers if turn else links)
+
+    return [[(0.0, credit) for credit in turns] for turns in _against_siblings(group, f1, least_deviation)]
 
 
 def standardised(rewards: Sequence[float], epsilon: float = _EPSILON) -> list[float]:
@@ -121,15 +124,28 @@ def standardised_within(
     return result
 
 
+def _against_siblings(
+    group: Group, score: Callable[[int, int, str], float], least_deviation: float, from_turn: int = 1
+) -> list[list[float]]:
+    """By trajectory and turn: the memory's score, standardised among those that were written from the same context."""
+    scores, contexts = {}, {}
+    for place, trajectory in enumerate(group.trajectories):
+        for number, turn in enumerate(trajectory.turns):
+            if number + 1 >= from_turn and len(turn.replies) > 1 and _writer(group, place, number) == place:
+                scores[place, number] = _NO_MEMORY if turn.memory is None else score(place, number, turn.memory)
+                contexts[place, number] = tuple(turn.context.token_ids[: turn.replies[-1].prompt_tokens])
+    credit = standardised_within(scores, contexts.__getitem__, least_deviation)
+    return [
+        [credit.get((_writer(group, place, turn), turn), 0.0) for turn in range(len(trajectory.turns))]
+        for place, trajectory in enumerate(group.trajectories)
+    ]
+
+
 def _outcomes(group: Group) -> list[float]:
     """A branch that was not finished has no outcome, and gets 0."""
     finished = {place: reward for place, reward in enumerate(group.rewards) if group.trajectories[place].is_finished}
     outcomes = standardised_within(finished)
     return [outcomes.get(place, 0.0) for place in range(len(group.trajectories))]
-
-
-def _unnamed_titles(question: Question) -> list[str]:
-    return [title for title in map(bare_title, question.supporting_titles) if not mentions(question.text, title)]
 
 
 def _writer(group: Group, place: int, turn: int) -> int:
@@ -140,5 +156,6 @@ def _writer(group: Group, place: int, turn: int) -> int:
 
 
 ADVANTAGES: dict[str, Callable[..., Any]] = {
-    function.__name__: function for function in (grpo, dr_grpo, tree_grpo, information_gain, memory_credit)
+    function.__name__: function
+    for function in (grpo, dr_grpo, tree_grpo, information_gain, memory_credit, bridge_credit)
 }

@@ -138,6 +138,10 @@ class Functions:
         return "answer_logprobs" in self.advantage.parameters
 
     @property
+    def needs_finished_branches(self) -> bool:
+        return not self.scores_memories and self.advantage.name != "bridge_credit"
+
+    @property
     def records(self) -> dict[str, Any]:
         """The name and hash of each that is the user's own."""
         functions = filter(None, (self.reward, self.advantage, self.objective, self.retriever))

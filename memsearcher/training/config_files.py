@@ -87,11 +87,11 @@ def load_config(
 
 
 def _check_branching(config: Config, functions: Functions, protocol: Protocol) -> None:
-    if functions.scores_memories and "{memory}" not in protocol.user:
+    if not functions.needs_finished_branches and "{memory}" not in protocol.user:
         raise UserError(
             f"The advantage {functions.advantage.name} scores memories, and {protocol.agent} has none. Use grpo."
         )
-    if config.rollout.branches and not config.rollout.finish_branches and not functions.scores_memories:
+    if config.rollout.branches and not config.rollout.finish_branches and functions.needs_finished_branches:
         raise UserError(
             f"The advantage {functions.advantage.name} needs every branch's reward. "
             "Set rollout.finish_branches=true, or advantage=memory_credit."

@@ -44,11 +44,11 @@ def score(rollouts: Sequence[Rollout], config: Config, answer_logprobs: Scorer |
         )
         for question, tried in rollouts
     ]
+    if config.functions.needs_finished_branches and not all(one.is_finished for _, tried in rollouts for one in tried):
+        raise UserError(
+            f"These rollouts have unfinished branches, which {advantage.name} cannot score. Use memory_credit."
+        )
     if not config.functions.scores_memories:
-        if not all(one.is_finished for _, tried in rollouts for one in tried):
-            raise UserError(
-                f"These rollouts have unfinished branches, which {advantage.name} cannot score. Use memory_credit."
-            )
         return [replace(group, advantages=_advantages(group, advantage)) for group in groups]
     assert answer_logprobs
     return [

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import regex
 
 from memsearcher.agent.parsing import format_call
-from memsearcher.agent.scripted import Script, answer, remember, search
+from memsearcher.agent.scripted import ANSWER_NOTE, Script, answer, remember, search
 from memsearcher.agent.trajectory import Passage, Question
 from memsearcher.datasets.questions import bare_title
 from memsearcher.evaluation.metrics import mentions, normalize, words_of
@@ -64,7 +64,7 @@ def bridge_teacher(question: Question, rng: random.Random) -> Script:
     passages = yield format_call(link)
     text = " ".join(passage.text for passage in passages if passage.title == second)
     if facts := [fact for fact in _dates_and_names(text) if not {*words_of(fact)} <= {*words_of(link)}]:
-        yield remember(f"Answer: {(fact := rng.choice(facts))}")
+        yield remember(ANSWER_NOTE + (fact := rng.choice(facts)))
         yield answer(fact, thinking=False)
 
 
