@@ -56,7 +56,7 @@ rollout:
   questions: 256      # In each step.
   group_size: 5       # Trajectories for each question.
   branches: 0         # Further memories that each trajectory writes from each search's passages. See docs/method.md.
-  finish_branches: true   # With false, a branch ends once it has written its memory. Only information gain can score that.
+  finish_branches: true   # With false, a branch ends once it has written its memory. Only credit for the memory can score that.
   sampling: {temperature: 1.0, top_p: 1.0, top_k: 0}   # top_k 0 is off.
   save_every: 1       # Steps between files in save_path/rollout; 0 saves none.
   refill_rounds: 0    # Dynamic sampling: replace tied groups with other questions' groups, up to this many times.

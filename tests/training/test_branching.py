@@ -11,8 +11,8 @@ from support.learning import relative_error
 from support.models import load_model
 
 from memsearcher.agent.runner import AgentCode
-from memsearcher.agent.trajectory import Context, Fork, Reply, StopReason, Trajectory, Turn
-from memsearcher.algorithm.advantages import information_gain, memory_credit, tree_grpo
+from memsearcher.agent.trajectory import Context, Fork, Question, Reply, StopReason, Trajectory, Turn
+from memsearcher.algorithm.advantages import bridge_credit, information_gain, memory_credit, tree_grpo
 from memsearcher.algorithm.group import Group, every_context
 from memsearcher.algorithm.rewards import Reward
 from memsearcher.datasets.trajectories import read_rollouts, trajectory_row
@@ -140,6 +140,25 @@ def test_the_joint_probability_does_not_rank_memories_that_are_all_wrong():
     assert credit([0.8, 0.5], joint=True) == pytest.approx(0.2 / (stdev([0, 0.4]) + 0.1))
 
 
+def test_bridge_credit_pays_the_first_memory_for_the_link_and_the_second_for_the_answer():
+    question = Question("a", "Where does the Tagus end?", ("Iberia", "Portugal"), ("Tagus (river)", "Lisbon (city)"))
+    firsts = {"Lisbon": 1, "Lisbon Port": 2 / 3, "Tagus": 0, "Portugal": 0, "Answer: Lisbon": -0.1, None: -0.1}
+    seconds = {"Answer: Portugal": 1, "Answer: south Portugal": 2 / 3, "Answer: Lisbon": 0, "Portugal": -0.1}
+    siblings = [attempt("Lisbon", "Answer: Portugal")]
+    siblings += [attempt(memory, fork=Fork(0, 1)) for memory in [*firsts][1:]]
+    siblings += [attempt("Lisbon", memory, fork=Fork(0, 3)) for memory in [*seconds][1:]]
+    found = bridge_credit(Group(question, siblings, [Reward(1)] + [Reward(0)] * 8))
+    for turn, scores, writers in ((0, [*firsts.values()], range(6)), (1, [*seconds.values()], (0, 6, 7, 8))):
+        expected = [(0, (value - fmean(scores)) / (stdev(scores) + 0.1)) for value in scores]
+        assert [found[place][turn] for place in writers] == list(map(pytest.approx, expected))
+
+
+def test_bridge_credit_scores_unfinished_branches_with_no_model():
+    config, _, rollouts = sampled(["preset=memory_credit", "advantage=bridge_credit"])
+    assert not all(one.is_finished for _, group in rollouts for one in group)
+    assert not all(group.tied for group in score(rollouts, config))
+
+
 def test_a_bad_call_to_a_tool_is_shown_to_the_branches_too(monkeypatch):
     calls = []
 
@@ -174,6 +193,7 @@ def test_an_own_agent_that_cannot_be_retraced_is_told_so():
     [
         ("rollout.branches=1 rollout.finish_branches=false", "needs every branch's reward"),
         ("preset=memory_credit agent=react", "react has none"),
+        ("advantage=bridge_credit agent=react", "react has none"),
         ("rollout.group_size=1", "group_size is 1"),
     ],
 )

@@ -17,7 +17,7 @@ from memsearcher.training.checks.preflight import _read_data
 from memsearcher.training.config_files import load_config
 from memsearcher.training.generated_inputs import generate_inputs
 from memsearcher.training.sft.demonstrations import demonstrate
-from memsearcher.training.sft.teachers import bridge_teacher
+from memsearcher.training.sft.teachers import _dates_and_names, bridge_teacher
 from memsearcher.utils.errors import UserError
 
 ARTICLES = {
@@ -84,3 +84,15 @@ def test_a_name_finds_its_own_article_and_the_teacher_never_sees_the_answer(tmp_
     assert [turn.searches[0].query for turn in shown[0].turns[:2]] == ["tagus", "Lisbon Port"]
     unlinked = replace(question, supporting_titles=("Tagus (river)", "Oslo"))
     assert not asyncio.run(demonstrate(bridge_teacher, [unlinked], 1, chat, Searcher(), seed=0))
+
+
+@pytest.mark.parametrize(
+    "text, found",
+    [
+        ("She married Anne Pelson. He left in 1722 for St. Ives.", ["Anne Pelson", "St. Ives"]),
+        ("A son of John F. Kent, 2nd Earl of Ely.", ["John F. Kent", "John F. Kent, 2nd Earl of Ely", "Earl of Ely"]),
+        ("Born May 4, 1911 in Rome, he died on 9 June 1980 in Rome.", ["May 4, 1911", "Rome", "9 June 1980"]),
+    ],
+)
+def test_the_teacher_chooses_among_whole_names_and_dates(text, found):
+    assert _dates_and_names(text) == found
