@@ -86,7 +86,9 @@ loss:
   importance_cap: 2.0 # With old_policy=sampler, a token's ratio weighs at most this much.
 
 learner:
-  learning_rate: 1.0e-6       # AdamW, constant.
+  learning_rate: 1.0e-6       # AdamW's. It is constant, unless one of the next two is set.
+  warmup_steps: 0             # The rate rises linearly over so many steps.
+  decay_steps: 0              # It falls linearly to 1/N of its value at step N, and stays there.
   weight_decay: 0.01
   max_grad_norm: 1.0
   contexts_per_update: 640    # A step is cut into optimiser steps of about this size.

@@ -8,8 +8,8 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 save_path: checkpoints/laptop-seed${seed}
 device: cpu
 precision: fastest
-steps: 18
-save_every: 6
+steps: 21
+save_every: 7
 data:
   dir: data/2wiki
   train: ${data.dir}/train.jsonl
@@ -23,11 +23,17 @@ advantage: bridge_credit
 rollout:
   questions: 16
   group_size: 1
-  branches: 15
+  branches: 31
   finish_branches: false
   sampling: {temperature: 0.8}
   search_on_last_turn: false
   save_every: 1
 loss: {kl_coef: 0, entropy_coef: 0, skip_tied_groups: true, old_policy: sampler}
-learner: {learning_rate: 3.0e-5, contexts_per_update: 132, micro_batch_tokens: 2048, activation_checkpointing: false}
+learner:
+  learning_rate: 6.0e-5
+  warmup_steps: 3
+  decay_steps: ${steps}
+  contexts_per_update: 260   # Those of four questions.
+  micro_batch_tokens: 2048
+  activation_checkpointing: false
 sft: {steps: 80, teacher: bridge, demonstrations: 160, batch_size: 2, learning_rate: 1.0e-4}

@@ -11,6 +11,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from memsearcher.agent.scripted import ANSWER_NOTE
@@ -20,6 +21,7 @@ from memsearcher.evaluation.metrics import mentions, token_f1
 
 K = TypeVar("K")
 AnswerLogprobs = list[list[list[float]]]  # By trajectory, memory and token.
+Comparison = Callable[[Sequence[float]], list[float]]  # From the scores of peers to their advantages.
 
 _EPSILON = 1e-6
 _NO_MEMORY = -0.1  # Below any probability: to write none must not look better than to write a misleading one.
@@ -81,28 +83,32 @@ def memory_credit(
         by_token = list(map(math.exp, answer_logprobs[place][turn + 1]))
         return round(math.prod(by_token), 1) if joint else statistics.fmean(by_token)
 
-    credits = _against_siblings(group, probability, least_deviation, from_turn)
+    credits = _against_siblings(group, probability, partial(standardised, epsilon=least_deviation), from_turn)
     return [
         [(outcome_weight * outcome, outcome_weight * outcome + credit) for credit in turns]
         for turns, outcome in zip(credits, _outcomes(group), strict=True)
     ]
 
 
-def bridge_credit(group: Group, least_deviation: float = 0.1) -> list[TurnAdvantages]:
+def bridge_credit(group: Group, least_f1: float = 0.6) -> list[TurnAdvantages]:
     """For two-hop questions, with no forward pass: a memory is compared with its siblings by token F1.
 
     The first should be the link, which is the supporting title that the question does not name. A later one should be
-    `ANSWER_NOTE` and the answer. Without that word the agent would search again, so the note counts as none.
+    `ANSWER_NOTE` and the answer, for without that word the agent would search again. Under `least_f1`, it scores 0.
+    As in rejection sampling, none is pushed down. A rare success weighs as much as many common ones together.
     """
     question = group.question
     links = [title for title in map(bare_title, question.supporting_titles) if not mentions(question.text, title)]
 
     def f1(place: int, turn: int, memory: str) -> float:
-        if memory.startswith(ANSWER_NOTE) != (turn > 0):
-            return _NO_MEMORY
-        return token_f1(memory.removeprefix(ANSWER_NOTE), question.golden_answers if turn else links)
+        overlap = token_f1(memory.removeprefix(ANSWER_NOTE), question.golden_answers if turn else links)
+        return overlap if overlap >= least_f1 and memory.startswith(ANSWER_NOTE) == (turn > 0) else 0.0
 
-    return [[(0.0, credit) for credit in turns] for turns in _against_siblings(group, f1, least_deviation)]
+    def above_mean(scores: Sequence[float]) -> list[float]:
+        mean = statistics.mean(max(score, 0.0) for score in scores)
+        return [score / mean - 1 if score > mean else 0.0 for score in scores]
+
+    return [[(0.0, credit) for credit in turns] for turns in _against_siblings(group, f1, above_mean)]
 
 
 def standardised(rewards: Sequence[float], epsilon: float = _EPSILON) -> list[float]:
@@ -112,7 +118,7 @@ def standardised(rewards: Sequence[float], epsilon: float = _EPSILON) -> list[fl
 
 
 def standardised_within(
-    values: Mapping[K, float], peers: Callable[[K], Hashable] = lambda key: None, epsilon: float = _EPSILON
+    values: Mapping[K, float], peers: Callable[[K], Hashable] = lambda key: None, compare: Comparison = standardised
 ) -> dict[K, float]:
     """Among the keys for which `peers` gives the same. One that has no peer gets 0."""
     sets: dict[Hashable, dict[K, float]] = {}
@@ -120,21 +126,21 @@ def standardised_within(
         sets.setdefault(peers(key), {})[key] = value
     result: dict[K, float] = {}
     for own in sets.values():
-        result |= zip(own, standardised([*own.values()], epsilon) if len(own) > 1 else [0.0], strict=True)
+        result |= zip(own, compare([*own.values()]) if len(own) > 1 else [0.0], strict=True)
     return result
 
 
 def _against_siblings(
-    group: Group, score: Callable[[int, int, str], float], least_deviation: float, from_turn: int = 1
+    group: Group, score: Callable[[int, int, str], float], compare: Comparison, from_turn: int = 1
 ) -> list[list[float]]:
-    """By trajectory and turn: the memory's score, standardised among those that were written from the same context."""
+    """By trajectory and turn: the memory's score, compared with those that were written from the same context."""
     scores, contexts = {}, {}
     for place, trajectory in enumerate(group.trajectories):
         for number, turn in enumerate(trajectory.turns):
             if number + 1 >= from_turn and len(turn.replies) > 1 and _writer(group, place, number) == place:
                 scores[place, number] = _NO_MEMORY if turn.memory is None else score(place, number, turn.memory)
                 contexts[place, number] = tuple(turn.context.token_ids[: turn.replies[-1].prompt_tokens])
-    credit = standardised_within(scores, contexts.__getitem__, least_deviation)
+    credit = standardised_within(scores, contexts.__getitem__, compare)
     return [
         [credit.get((_writer(group, place, turn), turn), 0.0) for turn in range(len(trajectory.turns))]
         for place, trajectory in enumerate(group.trajectories)

@@ -88,10 +88,11 @@ class Learner:
         loss: LossSettings,
         temperature: float,
         objective: Function | None = None,
+        step: int = 1,
     ) -> dict[str, float]:
         """Learn from one batch of rollouts, in one or more optimiser steps. Returns the means over those steps."""
         objective, self.weights_changed = objective or load_objective(loss), False
-        self._set_rate(self.settings.learning_rate)
+        self._set_rate(self.settings.learning_rate_at(step))
         split = split_fixed if self.settings.mini_batches == "fixed" else split_updates
         updates = split(groups, self.settings.contexts_per_update, loss.skip_tied_groups)
         if loss.skip_tied_groups and not (loss.kl_coef or loss.entropy_coef or objective.is_own):

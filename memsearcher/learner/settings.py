@@ -22,9 +22,11 @@ class LearnerSettings:
     lora_rank: int = 0
     lora_alpha: int = 32
     mini_batches: MiniBatches = "even"
+    warmup_steps: int = 0
+    decay_steps: int = 0
 
     def __post_init__(self) -> None:
-        for name in ("learning_rate", "weight_decay", "lora_rank"):
+        for name in ("learning_rate", "weight_decay", "lora_rank", "warmup_steps", "decay_steps"):
             require(getattr(self, name) >= 0, f"{name} must be 0 or more")
         for name in ("max_grad_norm", "contexts_per_update", "micro_batch_tokens", "max_skipped_updates", "lora_alpha"):
             require(getattr(self, name) > 0, f"{name} must be above 0")
@@ -32,6 +34,12 @@ class LearnerSettings:
         require(
             layers == "auto" or int(layers) >= 0, "activation_checkpointing must be auto, true, false, or 0 or more"
         )
+
+    def learning_rate_at(self, step: int) -> float:
+        """From step 1. Past `decay_steps` it stays as it was there, so a run that is extended still learns."""
+        rising = step / self.warmup_steps if self.warmup_steps else 1
+        falling = max(self.decay_steps + 1 - step, 1) / self.decay_steps if self.decay_steps else 1
+        return self.learning_rate * min(rising, falling)
 
     def recomputed_layers(self, num_layers: int) -> int:
         """With `auto`, all of them until the memory has been measured."""

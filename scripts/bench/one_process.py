@@ -59,7 +59,7 @@ class Trainer:
         groups = score(rollouts, config, AnswerScorer(self.agent.chat, self._logprobs))
         self._purpose = "learner"
         samples = [every_context(group, config.advantage_contexts == "last") for group in groups]
-        self.learner.update(samples, config.loss, config.rollout.sampling.temperature)
+        self.learner.update(samples, config.loss, config.rollout.sampling.temperature, step=number)
         self._purpose = None
         self.tokens["generated"] += sum(len(sample.context.logprobs) for group in samples for sample in group)
         self.sampler.model.load_state_dict(dict(self.learner.weights(self.sampler.model.dtype)), strict=False)

@@ -84,7 +84,7 @@ class LearnerGroup:
         settings = (config.loss, config.rollout.sampling.temperature, config.functions.objective)
         try:
             with self._learning(step):
-                return self._call(Learner.update, groups, *settings)
+                return self._call(Learner.update, groups, *settings, step)
         except UserCodeError:  # All ranks raise it together. Before the first optimiser step, nothing is lost.
             if self.apply(lambda rank: rank.learner.weights_changed)[0]:
                 log.warning("Step %d had begun to change the weights, so it is the last checkpoint that stands.", step)
