@@ -210,3 +210,12 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(two_ranks):
     for learner in (straight, resumed):
         learner.update(uneven_groups(), LOSS, 1.0)
     assert relative_error(weights_of(resumed), weights_of(straight)) < 1e-5
+
+
+@pytest.mark.parametrize("step, share", [(1, 1 / 4), (3, 3 / 4), (4, 7 / 10), (10, 1 / 10), (15, 1 / 10)])
+def test_the_rate_rises_and_falls_with_the_step(tiny_model, step, share):
+    learner = make_learner(tiny_model, learning_rate=1e-2, weight_decay=0, warmup_steps=4, decay_steps=10)
+    before = weights_of(learner)
+    learner.update(uneven_groups()[:1], LOSS, 1.0, step=step)
+    moved = max((weight - before[name]).abs().max() for name, weight in weights_of(learner).items())
+    assert moved == pytest.approx(1e-2 * share, rel=0.01)  # Adam's first step moves a weight by the rate.

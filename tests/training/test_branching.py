@@ -142,21 +142,24 @@ def test_the_joint_probability_does_not_rank_memories_that_are_all_wrong():
 
 def test_bridge_credit_pays_the_first_memory_for_the_link_and_the_second_for_the_answer():
     question = Question("a", "Where does the Tagus end?", ("Iberia", "Portugal"), ("Tagus (river)", "Lisbon (city)"))
-    firsts = {"Lisbon": 1, "Lisbon Port": 2 / 3, "Tagus": 0, "Portugal": 0, "Answer: Lisbon": -0.1, None: -0.1}
-    seconds = {"Answer: Portugal": 1, "Answer: south Portugal": 2 / 3, "Answer: Lisbon": 0, "Portugal": -0.1}
-    siblings = [attempt("Lisbon", "Answer: Portugal")]
-    siblings += [attempt(memory, fork=Fork(0, 1)) for memory in [*firsts][1:]]
-    siblings += [attempt("Lisbon", memory, fork=Fork(0, 3)) for memory in [*seconds][1:]]
-    found = bridge_credit(Group(question, siblings, [Reward(1)] + [Reward(0)] * 8))
-    for turn, scores, writers in ((0, [*firsts.values()], range(6)), (1, [*seconds.values()], (0, 6, 7, 8))):
-        expected = [(0, (value - fmean(scores)) / (stdev(scores) + 0.1)) for value in scores]
-        assert [found[place][turn] for place in writers] == list(map(pytest.approx, expected))
+    firsts = ["Lisbon Port", "Lisbon and Oslo", "Tagus", "Portugal", "Answer: Lisbon", None]  # F1: 2/3, 1/2, and none.
+    seconds = ["Answer: Lisbon", "Portugal", "Answer: Portugal"]
+    siblings = [attempt("Lisbon", "Answer: Lisbon")]
+    siblings += [attempt(memory, fork=Fork(0, 1)) for memory in firsts]
+    siblings += [attempt("Lisbon", memory, fork=Fork(0, 3)) for memory in seconds]
+    found = bridge_credit(Group(question, siblings, [Reward(1)] + [Reward(0)] * 9))
+    assert [turns[0][1] for turns in found[:7]] == pytest.approx([3.2, 1.8, 0, 0, 0, 0, 0])  # The mean is 5/21.
+    assert [found[place][1][1] for place in (0, 7, 8, 9)] == [0, 0, 0, 3]
+    assert not any(action for turns in found for action, _ in turns)
+    all_wrong = [attempt("Tagus"), attempt(None, fork=Fork(0, 1))]
+    assert bridge_credit(Group(question, all_wrong, [Reward(0)] * 2)) == [[(0, 0)] * 2] * 2
 
 
 def test_bridge_credit_scores_unfinished_branches_with_no_model():
     config, _, rollouts = sampled(["preset=memory_credit", "advantage=bridge_credit"])
     assert not all(one.is_finished for _, group in rollouts for one in group)
-    assert not all(group.tied for group in score(rollouts, config))
+    linked = [(replace(question, supporting_titles=("Oslo",)), group) for question, group in rollouts]
+    assert not all(group.tied for group in score(linked, config))
 
 
 def test_a_bad_call_to_a_tool_is_shown_to_the_branches_too(monkeypatch):
