@@ -127,7 +127,9 @@ def _prefill(model: Any, prompts: Prompts) -> tuple[Tensor, Any, Tensor]:
     token_ids = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
     positions = (mask.cumsum(dim=1) - 1).clamp(min=0)
-    output = model(token_ids, attention_mask=mask, position_ids=positions, use_cache=True, logits_to_keep=1)
+    # An index copies the last states. Given a slice of them, torch copies the whole head for each prompt instead.
+    last = torch.tensor([width - 1], device=model.device)
+    output = model(token_ids, attention_mask=mask, position_ids=positions, use_cache=True, logits_to_keep=last)
     return output.logits[:, -1], output.past_key_values, mask
 
 

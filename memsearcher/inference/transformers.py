@@ -12,13 +12,14 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from memsearcher.agent.interfaces import Completion, Request, Sampling
-from memsearcher.inference.kv_cache import Cache, choose_cache
+from memsearcher.inference.kv_cache import Cache, SharedPrefixCache, choose_cache
 from memsearcher.inference.settings import EngineSettings
 from memsearcher.inference.weights import for_text
 from memsearcher.utils.errors import EngineError
 from memsearcher.utils.hub import NO_HUB_KERNELS
 
-_BATCH_TOKENS = 32_768  # Bounds the KV cache: rows times the longest that any can grow.
+_BATCH_TOKENS = 32_768  # Bounds the KV cache, padding included.
+_BATCH_REQUESTS = 1024  # Bounds the logits.
 _QUIET_SECONDS = 0.004  # A batch starts once no request has come for this long.
 
 _Waiting = tuple[Request, asyncio.Future[Completion]]
@@ -74,12 +75,15 @@ class TransformersSampler:
         oldest = self._waiting[0][0]
         alike = [entry for entry in self._waiting if entry[0].sampling == oldest.sampling]
         batch: list[_Waiting] = []
-        width = 0
-        for entry in sorted(alike, key=lambda entry: abs(len(entry[0].prompt_ids) - len(oldest.prompt_ids))):
-            width = max(width, len(entry[0].prompt_ids) + entry[0].max_tokens)
-            if batch and width * (len(batch) + 1) > _BATCH_TOKENS:
+        prompts, prompt_width, reply_width = set(), 0, 0
+        alike.sort(key=lambda entry: abs(len(entry[0].prompt_ids) - len(oldest.prompt_ids)))
+        for request, future in alike[:_BATCH_REQUESTS]:
+            prompts.add(request.prompt_ids)
+            prompt_width, reply_width = max(prompt_width, len(request.prompt_ids)), max(reply_width, request.max_tokens)
+            copies = len(prompts) if self._cache is SharedPrefixCache else len(batch) + 1
+            if batch and prompt_width * copies + reply_width * (len(batch) + 1) > _BATCH_TOKENS:
                 break
-            batch.append(entry)
+            batch.append((request, future))
         taken = {future for _, future in batch}
         self._waiting = [entry for entry in self._waiting if entry[1] not in taken]
         return batch
@@ -125,13 +129,17 @@ def _decode(
     rngs = [random.Random(request.seed) for request in requests]  # So a sample does not depend on its batch.
     rows = {index: prompts[request.prompt_ids] for index, request in enumerate(requests)}  # Of those that still run.
     while True:
-        draws = tensor([rngs[index].random() for index in rows])
-        tokens, logprobs = _choose(cache.logits[tensor([*rows.values()])], requests[0].sampling, draws)
+        draws: list[list[float]] = [[] for _ in range(len(cache.logits))]
+        for index, row in rows.items():
+            draws[row].append(rngs[index].random())
+        most = max(map(len, draws))
+        chosen = _choose(cache.logits, requests[0].sampling, tensor([own + [0.0] * (most - len(own)) for own in draws]))
+        tokens, logprobs = ([*map(iter, by_row.tolist())] for by_row in chosen)
         steps = {}
-        for (index, row), token, logprob in zip(rows.items(), tokens.tolist(), logprobs.tolist(), strict=True):
-            request, completion = requests[index], completions[index]
+        for index, row in rows.items():
+            request, completion, token = requests[index], completions[index], next(tokens[row])
             completion.token_ids.append(token)
-            completion.logprobs.append(logprob)
+            completion.logprobs.append(next(logprobs[row]))
             if token in request.stop_ids or len(completion.token_ids) == request.max_tokens:
                 finish(index, completion)
             elif is_wanted(index):
@@ -144,12 +152,12 @@ def _decode(
 
 
 def _choose(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, Tensor]:
-    """[rows, vocabulary] logits and [rows] uniform draws, to each row's token and its log-probability."""
+    """[rows, vocabulary] logits and [rows, n] uniform draws, to each draw's token and its log-probability."""
     logprobs = (logits.float() / (sampling.temperature or 1.0)).log_softmax(dim=-1)
     if logprobs.isnan().any():
         raise FloatingPointError("the model's output is not finite")
     if sampling.temperature == 0:
-        tokens = logprobs.argmax(dim=-1, keepdim=True)
+        tokens = logprobs.argmax(dim=-1, keepdim=True).expand_as(draws)
     elif sampling.top_k or sampling.top_p < 1:
         best, best_ids = logprobs.topk(min(sampling.top_k or logprobs.shape[-1], logprobs.shape[-1]))
         shares = best.softmax(dim=-1)
@@ -157,10 +165,10 @@ def _choose(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, 
         tokens = best_ids.gather(-1, _draw(shares, draws))
     else:
         tokens = _draw(logprobs.exp(), draws)
-    return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0]
+    return tokens, logprobs.gather(-1, tokens)
 
 
 def _draw(shares: Tensor, draws: Tensor) -> Tensor:
-    """The first index at which each row's running total reaches its draw: [rows, 1]."""
+    """The first index at which each row's running total reaches each of its draws: [rows, n]."""
     totals = shares.cumsum(dim=-1)
-    return torch.searchsorted(totals, (draws[:, None] * totals[:, -1:]).clamp(min=1e-30))
+    return torch.searchsorted(totals, (draws * totals[:, -1:]).clamp(min=1e-30))
