@@ -35,7 +35,8 @@ class Pack:
 
     samples: Sequence[Sample]
     tree: PrefixTree
-    places: Tensor  # [L], the token of the tree from which each is predicted
+    predictions: Tensor  # [2, at most L], each distinct pair of a token of the tree and a token sampled after it
+    prediction_of: Tensor  # [L]
     targets: Tensor  # [L]
     advantages: Tensor  # [L]
     replies: Tensor  # [L], which of its context's replies each is in
@@ -121,9 +122,12 @@ def make_pack(samples: Sequence[Sample], weights: Sequence[float], device: torch
     lengths = [context.reply_lengths() for context in contexts]
     counts = torch.tensor(list(itertools.chain.from_iterable(lengths)), dtype=torch.long)
 
-    def at_sampled(rows: Sequence[list[int]]) -> Tensor:
+    def at_sampled(rows: Sequence[list[int]]) -> list[int]:
         picked = (itertools.compress(row, context.loss_mask[1:]) for row, context in zip(rows, contexts, strict=False))
-        return torch.tensor(list(itertools.chain.from_iterable(picked)), dtype=torch.long, device=device)
+        return list(itertools.chain.from_iterable(picked))
+
+    def indices(values: Sequence[object]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=device)
 
     def by_token(values: Sequence[float | tuple[float, ...]]) -> Tensor:
         """From a value for each sample, or for each of its replies."""
@@ -133,11 +137,15 @@ def make_pack(samples: Sequence[Sample], weights: Sequence[float], device: torch
         ]
         return torch.tensor(by_reply, dtype=torch.float32).repeat_interleave(counts).to(device)
 
+    targets = at_sampled([context.token_ids[1:] for context in contexts])
+    pairs = list(zip(at_sampled(tree.paths), targets, strict=True))
+    distinct = {pair: row for row, pair in enumerate(dict.fromkeys(pairs))}
     return Pack(
         samples=samples,
         tree=tree,
-        places=at_sampled(tree.paths),
-        targets=at_sampled([context.token_ids[1:] for context in contexts]),
+        predictions=indices([[pair[side] for pair in distinct] for side in (0, 1)]),
+        prediction_of=indices([distinct[pair] for pair in pairs]),
+        targets=indices(targets),
         advantages=by_token([sample.advantage for sample in samples]),
         replies=by_token([tuple(range(len(replies))) for replies in lengths]).long(),
         sampler_logprobs=torch.tensor([value for context in contexts for value in context.logprobs], device=device),

@@ -58,8 +58,8 @@ class PackedScorer(Scorer):
 
 def token_logprobs(model: Any, pack: Pack, temperature: float) -> tuple[Tensor, Tensor]:
     """The sampled tokens' log-probabilities, and the entropies of the distributions that they come from: [L] each."""
-    logprobs, entropy = model(pack.tree, pack.places, pack.targets, temperature)
-    return logprobs, entropy
+    logprobs, entropy = model(pack.tree, *pack.predictions, temperature)
+    return logprobs.index_select(0, pack.prediction_of), entropy.index_select(0, pack.prediction_of)
 
 
 @torch.no_grad()
