@@ -8,8 +8,8 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 save_path: checkpoints/laptop-seed${seed}
 device: cpu
 precision: fastest
-steps: 21
-save_every: 7
+steps: 40
+save_every: 10
 data:
   dir: data/2wiki
   train: ${data.dir}/train.jsonl

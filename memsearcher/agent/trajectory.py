@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -47,6 +48,11 @@ class Passage:
     def citation(self) -> Citation | None:
         """Its file and page, if it comes from a folder of documents."""
         return Citation.of(self.id)
+
+
+def bare_title(title: str) -> str:
+    """How other articles would name this one: Lilu, for Lilu (mythology)."""
+    return re.sub(r"\s*\(.*\)$", "", title)
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from memsearcher.agent.scripted import ANSWER_NOTE
+from memsearcher.agent.trajectory import Trajectory, Turn, bare_title
 from memsearcher.algorithm.group import Group, TurnAdvantages
-from memsearcher.datasets.questions import bare_title
 from memsearcher.evaluation.metrics import mentions, token_f1
 
 K = TypeVar("K")
@@ -90,12 +90,14 @@ def memory_credit(
     ]
 
 
-def bridge_credit(group: Group, least_f1: float = 0.6) -> list[TurnAdvantages]:
+def bridge_credit(group: Group, least_f1: float = 0.6, action_advantage: float = 16.0) -> list[TurnAdvantages]:
     """For two-hop questions, with no forward pass: a memory is compared with its siblings by token F1.
 
     The first should be the link, which is the supporting title that the question does not name. A later one should be
     `ANSWER_NOTE` and the answer, for without that word the agent would search again. Under `least_f1`, it scores 0.
     As in rejection sampling, none is pushed down. A rare success weighs as much as many common ones together.
+    Actions that are never trained drift. So a search gets `action_advantage` if a memory of its passages is reinforced,
+    and an answer if it repeats the memory.
     """
     question = group.question
     links = [title for title in map(bare_title, question.supporting_titles) if not mentions(question.text, title)]
@@ -108,7 +110,24 @@ def bridge_credit(group: Group, least_f1: float = 0.6) -> list[TurnAdvantages]:
         mean = statistics.mean(max(score, 0.0) for score in scores)
         return [score / mean - 1 if score > mean else 0.0 for score in scores]
 
-    return [[(0.0, credit) for credit in turns] for turns in _against_siblings(group, f1, above_mean)]
+    credits = _against_siblings(group, f1, above_mean)
+    useful = {
+        _context_of_memory(turn)
+        for trajectory, own in zip(group.trajectories, credits, strict=True)
+        for turn, credit in zip(trajectory.turns, own, strict=True)
+        if credit
+    }
+
+    def actions(one: Trajectory) -> list[bool]:
+        good = [len(turn.replies) > 1 and _context_of_memory(turn) in useful for turn in one.turns]
+        if one.answer and len(one.turns) > 1:
+            good[-1] = one.turns[-2].memory == ANSWER_NOTE + one.answer
+        return good
+
+    return [
+        [(action_advantage * good, credit) for good, credit in zip(actions(trajectory), own, strict=True)]
+        for trajectory, own in zip(group.trajectories, credits, strict=True)
+    ]
 
 
 def standardised(rewards: Sequence[float], epsilon: float = _EPSILON) -> list[float]:
@@ -139,12 +158,16 @@ def _against_siblings(
         for number, turn in enumerate(trajectory.turns):
             if number + 1 >= from_turn and len(turn.replies) > 1 and _writer(group, place, number) == place:
                 scores[place, number] = _NO_MEMORY if turn.memory is None else score(place, number, turn.memory)
-                contexts[place, number] = tuple(turn.context.token_ids[: turn.replies[-1].prompt_tokens])
+                contexts[place, number] = _context_of_memory(turn)
     credit = standardised_within(scores, contexts.__getitem__, compare)
     return [
         [credit.get((_writer(group, place, turn), turn), 0.0) for turn in range(len(trajectory.turns))]
         for place, trajectory in enumerate(group.trajectories)
     ]
+
+
+def _context_of_memory(turn: Turn) -> tuple[int, ...]:
+    return tuple(turn.context.token_ids[: turn.replies[-1].prompt_tokens])
 
 
 def _outcomes(group: Group) -> list[float]:

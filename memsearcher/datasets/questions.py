@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,11 +18,6 @@ from memsearcher.utils.files import json_line, replacing
 log = logging.getLogger(__name__)
 
 MAX_QUESTION_CHARS = 100_000
-
-
-def bare_title(title: str) -> str:
-    """How other articles would name this one: Lilu, for Lilu (mythology)."""
-    return re.sub(r"\s*\(.*\)$", "", title)
 
 
 def stream_questions(path: Path, options: ReadOptions = NO_OPTIONS) -> Iterator[Question]:

@@ -6,9 +6,8 @@ from enum import StrEnum
 from typing import Any
 
 from memsearcher.agent.protocol import MAX_GATHERED_SEARCHES
-from memsearcher.agent.trajectory import Passage, StopReason
+from memsearcher.agent.trajectory import Passage, StopReason, bare_title
 from memsearcher.datasets.objectives import objective_answers, split_answer
-from memsearcher.datasets.questions import bare_title
 from memsearcher.evaluation.metrics import mentions, normalize, score_answer, score_row
 
 Row = Mapping[str, Any]  # Of predictions.jsonl.

@@ -150,9 +150,21 @@ def test_bridge_credit_pays_the_first_memory_for_the_link_and_the_second_for_the
     found = bridge_credit(Group(question, siblings, [Reward(1)] + [Reward(0)] * 9))
     assert [turns[0][1] for turns in found[:7]] == pytest.approx([3.2, 1.8, 0, 0, 0, 0, 0])  # The mean is 5/21.
     assert [found[place][1][1] for place in (0, 7, 8, 9)] == [0, 0, 0, 3]
-    assert not any(action for turns in found for action, _ in turns)
+    assert [action for action, _ in found[0]] == [
+        16,
+        16,
+        0,
+    ]  # Of the second memories, only a sibling's is right.
     all_wrong = [attempt("Tagus"), attempt(None, fork=Fork(0, 1))]
     assert bridge_credit(Group(question, all_wrong, [Reward(0)] * 2)) == [[(0, 0)] * 2] * 2
+
+
+@pytest.mark.parametrize(
+    "memory, answer, advantage", [("Answer: Oslo", "Oslo", 2), ("Answer: Oslo", "Rome", 0), ("Oslo", "Oslo", 0)]
+)
+def test_bridge_credit_reinforces_an_answer_that_repeats_the_memory(memory, answer, advantage):
+    group = Group(QUESTIONS[0], [replace(attempt("Tagus", memory), answer=answer)], [Reward(0)])
+    assert bridge_credit(group, action_advantage=2) == [[(0, 0), (0, 0), (advantage, 0)]]
 
 
 def test_bridge_credit_scores_unfinished_branches_with_no_model():

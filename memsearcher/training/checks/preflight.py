@@ -13,9 +13,9 @@ from pathlib import Path
 from memsearcher.agent.chat import Chat
 from memsearcher.agent.protocol import PROTOCOL_FILE
 from memsearcher.agent.protocol_files import load_protocol
-from memsearcher.agent.trajectory import Question
+from memsearcher.agent.trajectory import Question, bare_title
 from memsearcher.datasets.corpus import read_corpus
-from memsearcher.datasets.questions import bare_title, read_questions
+from memsearcher.datasets.questions import read_questions
 from memsearcher.datasets.selection import Dataset, open_datasets, question_files
 from memsearcher.evaluation.metrics import mentions
 from memsearcher.inference.gpus import expects_gpus

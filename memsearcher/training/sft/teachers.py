@@ -8,8 +8,7 @@ import regex
 
 from memsearcher.agent.parsing import format_call
 from memsearcher.agent.scripted import ANSWER_NOTE, Script, answer, remember, search
-from memsearcher.agent.trajectory import Passage, Question
-from memsearcher.datasets.questions import bare_title
+from memsearcher.agent.trajectory import Passage, Question, bare_title
 from memsearcher.evaluation.metrics import mentions, normalize, words_of
 
 _MAX_NOTE_WORDS = 30
