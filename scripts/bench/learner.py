@@ -134,7 +134,7 @@ def arithmetic(shape: tuple[int, ...], groups: Groups, run: Run, tokens: int, re
 
     def packed(samples: Sequence[Sample]) -> tuple[list[tuple[int, int]], int]:
         packs = pack_update(Update(samples), "tokens", tokens, 0, 1, torch.device("cpu"))
-        return [own for pack in packs for own in pack.tree.shapes], sum(len(pack.targets) for pack in packs)
+        return [own for pack in packs for own in pack.tree.shapes], sum(pack.predictions.shape[1] for pack in packs)
 
     for number, update in enumerate(split_updates(groups, size, bool(loss and loss.skip_tied_groups))):
         if loss:

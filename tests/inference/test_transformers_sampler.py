@@ -7,7 +7,7 @@ from support.models import load_model, plain_logprobs, write_model
 
 from memsearcher.agent.interfaces import GREEDY, Request, Sampling
 from memsearcher.agent.trajectory import Context
-from memsearcher.inference import kv_cache
+from memsearcher.inference import kv_cache, transformers
 from memsearcher.inference.local import open_sampler
 from memsearcher.inference.settings import EngineSettings
 
@@ -93,3 +93,25 @@ def test_new_weights_replace_the_old_in_place(tmp_path, tied):
     (completion,) = sample(old, [Request(PROMPTS[1], 8, frozenset(), Sampling(1.0), 0)], weights=new)
     context = Context([*PROMPTS[1], *completion.token_ids], [False] * 6 + [True] * 8)
     assert completion.logprobs == pytest.approx(plain_logprobs(load_model(new), context)[0].tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize("family, batches", [("llama", [[2, 16]]), ("mistral", [[1, 4]] * 4)])
+def test_siblings_count_their_prompt_once_where_the_cache_keeps_it_once(tmp_path, monkeypatch, family, batches):
+    monkeypatch.setattr(transformers, "_BATCH_TOKENS", 4 * (40 + 2))
+    decode, seen = transformers._decode, []
+
+    def counted(model, kind, requests, *others):
+        seen.append([len({request.prompt_ids for request in requests}), len(requests)])
+        decode(model, kind, requests, *others)
+
+    monkeypatch.setattr(transformers, "_decode", counted)
+    requests = [Request((seed // 8,) * 40, 2, frozenset(), Sampling(1.0), seed) for seed in range(16)]
+    sample(write_model(tmp_path, family), requests)
+    assert seen == batches
+
+
+def test_prefill_gives_the_head_states_that_one_product_can_take(tiny_model):
+    model, strides = load_model(tiny_model), []
+    model.lm_head.register_forward_pre_hook(lambda _, inputs: strides.append(inputs[0].stride(0)))
+    kv_cache.RowCache(model, PROMPTS)
+    assert strides == [model.config.hidden_size]

@@ -80,6 +80,14 @@ def test_the_prompt_is_computed_once_a_pack_and_a_question_once_a_group():
     assert len(pack.tree.token_ids) == 480 + 3 * 20 + 15 * 100 and len(pack.targets) == 15 * 101
 
 
+def test_the_head_runs_once_for_what_siblings_sampled_alike():
+    replies = [[1, 2, 3], [1, 2, 3], [1, 2, 4], [5, 2, 3]]
+    samples = [Sample(Context([7] * 20 + own, [False] * 20 + [True] * 3, [-1.0] * 3), 1.0) for own in replies]
+    (pack,) = pack_update(Update(samples), "tokens", 4096, 0, 1, CPU)
+    assert pack.predictions.shape == (2, 3 + 0 + 1 + 3)
+    assert pack.predictions[1, pack.prediction_of].tolist() == [token for own in replies for token in own]
+
+
 def test_ranks_are_balanced_by_what_they_compute_and_not_by_length():
     alike = group_of([1] * 500, [2] * 20, [101] * 20)  # 12,400 tokens, of which 2,520 are computed.
     apart = [own for start in range(3, 7) for own in group_of([start] * 500, [2] * 20, [101])]  # All 2,480 are.
