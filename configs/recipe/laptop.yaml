@@ -8,7 +8,7 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 save_path: checkpoints/laptop-seed${seed}
 device: cpu
 precision: fastest
-steps: 40
+steps: 30
 save_every: 10
 data:
   dir: data/2wiki

@@ -24,7 +24,7 @@ from memsearcher.datasets.questions import read_questions
 from memsearcher.training.config_files import config_yaml, load_config
 
 ALGORITHMS = {  # Their settings, and the questions a step and group sizes to try.
-    "grpo": ([], [(4, 8), (16, 8), (8, 4)]),
+    "grpo": ([], [(4, 8), (16, 8), (8, 4), (2, 32)]),
     "memory_credit": (["preset=memory_credit"], [(4, 2), (16, 2), (8, 2)]),
     "information_gain": (["advantage=information_gain"], [(4, 8), (16, 8), (8, 4)]),
     "tree_grpo": (["advantage=tree_grpo", "rollout.branches=2"], [(4, 2), (16, 2), (8, 2)]),
