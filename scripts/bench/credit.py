@@ -70,7 +70,7 @@ def train(out: Path, name: str, seed: int, rate: float, shape: tuple[int, int], 
 
 
 def tuned(out: Path, name: str) -> tuple[float, tuple[int, int]]:
-    """The fastest on the first tuning seed that also reaches the target on the others. The very fastest may diverge."""
+    """The fastest on the first tuning seed that also reaches the target on the others, or else the very fastest."""
     grid = list(itertools.product(RATES, ALGORITHMS[name][1]))
     leaders, fewest = [], BUDGET
     for setting in grid:  # A run stops once it cannot win.
@@ -81,7 +81,7 @@ def tuned(out: Path, name: str) -> tuple[float, tuple[int, int]]:
     for setting in reversed(leaders):
         if all(train(out, name, seed, *setting, budget=BUDGET)["reached"] for seed in TUNING_SEEDS[1:]):
             return setting
-    return (leaders or grid)[0]
+    return leaders[-1] if leaders else grid[0]
 
 
 def measure(out: Path, name: str, seeds: list[int]) -> dict[str, Any]:
