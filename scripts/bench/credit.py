@@ -70,7 +70,7 @@ def train(out: Path, name: str, seed: int, rate: float, shape: tuple[int, int], 
 
 
 def tuned(out: Path, name: str) -> tuple[float, tuple[int, int]]:
-    """The fastest on the first tuning seed that also reaches the target on the others, or else the very fastest."""
+    """Of the settings that lead in turn on the first tuning seed, the fastest on all. The last to lead may diverge."""
     grid = list(itertools.product(RATES, ALGORITHMS[name][1]))
     leaders, fewest = [], BUDGET
     for setting in grid:  # A run stops once it cannot win.
@@ -78,10 +78,15 @@ def tuned(out: Path, name: str) -> tuple[float, tuple[int, int]]:
         if tried["reached"] and tried["tokens"] < fewest:
             leaders.append(setting)
             fewest = tried["tokens"]
-    for setting in reversed(leaders):
-        if all(train(out, name, seed, *setting, budget=BUDGET)["reached"] for seed in TUNING_SEEDS[1:]):
-            return setting
-    return leaders[-1] if leaders else grid[0]
+    best, fewest = grid[0], BUDGET * len(TUNING_SEEDS)
+    for setting in leaders:
+        spent = 0
+        for seed in TUNING_SEEDS:
+            if spent < fewest:
+                spent += train(out, name, seed, *setting, budget=min(BUDGET, fewest - spent))["tokens"]
+        if spent < fewest:
+            best, fewest = setting, spent
+    return best
 
 
 def measure(out: Path, name: str, seeds: list[int]) -> dict[str, Any]:
