@@ -4,7 +4,8 @@
 
 Every token that enters a model is counted: the sampler's prompts and replies, the scoring of memories, the reference
 model's pass and the learner's. Evaluation is not. Each algorithm first gets its own learning rate and batch,
-on seeds of its own and on questions that are split off from training. What `--out` already has is not repeated.
+on seeds of its own and on questions that are split off from training. Only the baseline, GRPO, makes its last choice
+on the seeds that are reported. What `--out` already has is not repeated.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import itertools
 import json
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -69,8 +71,8 @@ def train(out: Path, name: str, seed: int, rate: float, shape: tuple[int, int], 
     return result
 
 
-def tuned(out: Path, name: str) -> tuple[float, tuple[int, int]]:
-    """Of the settings that lead in turn on the first tuning seed, the fastest on all. The last to lead may diverge."""
+def tuned(out: Path, name: str, seeds: Sequence[int]) -> tuple[float, tuple[int, int]]:
+    """Of the settings that lead in turn on the first tuning seed, the fastest on `seeds`: a leader may diverge."""
     grid = list(itertools.product(RATES, ALGORITHMS[name][1]))
     leaders, fewest = [], BUDGET
     for setting in grid:  # A run stops once it cannot win.
@@ -78,19 +80,20 @@ def tuned(out: Path, name: str) -> tuple[float, tuple[int, int]]:
         if tried["reached"] and tried["tokens"] < fewest:
             leaders.append(setting)
             fewest = tried["tokens"]
-    best, fewest = grid[0], BUDGET * len(TUNING_SEEDS)
+    best, fewest = grid[0], BUDGET * len(seeds)
     for setting in leaders:
         spent = 0
-        for seed in TUNING_SEEDS:
+        for seed in seeds:
             if spent < fewest:
-                spent += train(out, name, seed, *setting, budget=min(BUDGET, fewest - spent))["tokens"]
+                spent += train(out, name, seed, *setting, budget=BUDGET)["tokens"]
         if spent < fewest:
             best, fewest = setting, spent
     return best
 
 
 def measure(out: Path, name: str, seeds: list[int]) -> dict[str, Any]:
-    best = tuned(out, name)
+    # The baseline chooses with hindsight, so that a setting that diverges cannot flatter the others.
+    best = tuned(out, name, seeds if name == "grpo" else TUNING_SEEDS)
     runs = [train(out, name, seed, *best, budget=BUDGET) for seed in seeds]
     result: dict[str, Any] = {"learning_rate": best[0], "questions": best[1][0], "group_size": best[1][1]}
     result["seeds_reached"] = sum(run["reached"] for run in runs)
