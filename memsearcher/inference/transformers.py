@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from memsearcher.agent.interfaces import Completion, Request, Sampling
-from memsearcher.inference.kv_cache import Cache, SharedPrefixCache, choose_cache
+from memsearcher.inference.kv_cache import Cache, Prompts, SharedPrefixCache, choose_cache
+from memsearcher.inference.prefix_cache import PrefixCache
 from memsearcher.inference.weights import for_text, quietly
 from memsearcher.utils.errors import EngineError
 from memsearcher.utils.hub import NO_HUB_KERNELS
@@ -37,6 +39,7 @@ class TransformersSampler:
         )
         self.model = model.to(settings.device).requires_grad_(False)
         self._cache = choose_cache(model)
+        self._finished = PrefixCache()
         self._thread = ThreadPoolExecutor(1)
         self._waiting: list[_Waiting] = []
         self._worker: asyncio.Task[None] | None = None
@@ -56,6 +59,11 @@ class TransformersSampler:
         """Replace the weights with these, named as in the model's files. No request may be running."""
         self._load(None, weights)
 
+    def forget_prefixes(self) -> None:
+        """Empty the prefix cache, and give its memory back."""
+        self._finished = PrefixCache()
+        torch.cuda.empty_cache()
+
     def _load(self, folder: Path | None, weights: dict[str, Tensor] | None) -> None:
         """Load through transformers, which renames and fuses some models' weights."""
         options = {"config": self.model.config, "dtype": self.model.dtype, "output_loading_info": True}
@@ -64,6 +72,7 @@ class TransformersSampler:
         if missing := sorted(for_text(fresh, report["missing_keys"])):
             raise EngineError(f"{folder or 'The update'} lacks the weight {missing[0]}. It must hold the whole model.")
         self.model.load_state_dict(fresh.state_dict())
+        self.forget_prefixes()
 
     def close(self) -> None:
         self._waiting.clear()
@@ -118,7 +127,8 @@ class TransformersSampler:
 
         try:
             requests = [request for request, _ in batch]
-            await loop.run_in_executor(self._thread, _decode, self.model, self._cache, requests, finish, is_wanted)
+            prefill = partial(self._cache, self.model, finished=self._finished)
+            await loop.run_in_executor(self._thread, _decode, prefill, requests, finish, is_wanted)
         except Exception as error:
             for _, future in batch:
                 if not future.done():
@@ -127,8 +137,7 @@ class TransformersSampler:
 
 @torch.inference_mode()
 def _decode(
-    model: Any,
-    cache_class: type[Cache],
+    prefill: Callable[[Prompts], Cache],
     requests: list[Request],
     finish: Callable[[int, Completion], None],
     is_wanted: Callable[[int], bool],
@@ -137,21 +146,17 @@ def _decode(
 
     Requests share a row of the cache for as long as their tokens are equal. A cancelled request leaves the batch.
     """
-
-    def tensor(values: Any) -> Tensor:
-        return torch.tensor(values, device=model.device)
-
     prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(request.prompt_ids for request in requests))}
-    cache = cache_class(model, list(prompts))
+    cache = prefill(list(prompts))
     completions = [Completion([], []) for _ in requests]
     rngs = [random.Random(request.seed) for request in requests]  # So a sample does not depend on its batch.
     rows = {index: prompts[request.prompt_ids] for index, request in enumerate(requests)}  # Of those that still run.
-    while True:
+    while rows:
         draws: list[list[float]] = [[] for _ in range(len(cache.logits))]
         for index, row in rows.items():
             draws[row].append(rngs[index].random())
         width = max(map(len, draws))
-        padded = tensor([row_draws + [0.0] * (width - len(row_draws)) for row_draws in draws])
+        padded = torch.tensor([own + [0.0] * (width - len(own)) for own in draws], device=cache.logits.device)
         chosen_tokens, chosen_logprobs = _choose(cache.logits, requests[0].sampling, padded)
         # The requests of a row take its results in the order of their draws.
         tokens = [iter(values) for values in chosen_tokens.tolist()]
@@ -167,11 +172,9 @@ def _decode(
                 finish(index, completion)
             elif is_wanted(index):
                 steps[index] = row, token
-        if not steps:
-            return
         distinct = {step: row for row, step in enumerate(sorted(set(steps.values())))}
         rows = {index: distinct[step] for index, step in steps.items()}
-        cache.step([row for row, _ in distinct], tensor([token for _, token in distinct]))
+        cache.step([row for row, _ in distinct], [token for _, token in distinct])
 
 
 def _choose(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, Tensor]:

@@ -27,6 +27,7 @@ _BLOCK = 256  # Queries in one masked call. SDPA computes even what a mask hides
 _GROUPED: Any = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
 
 
+@torch.compiler.disable  # Compiled layers call it as it is: its Python depends on each tree.
 def tree_attention(
     module: torch.nn.Module,
     query: Tensor,
@@ -42,10 +43,14 @@ def tree_attention(
     if attention_mask is not None or options.get("softcap") or options.get("s_aux") is not None:
         raise NotImplementedError("the attention has a mask of its own, a soft cap or sinks")
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))  # [tokens, heads, dim]
+    dtype = query.dtype
+    attend = choose_kernel(query.device, dtype, *(tensor.shape[1:] for tensor in (query, key, value)))
+    if attend is _sdpa and query.device.type == "cpu":  # There it takes a third less time than in bfloat16.
+        query = query.float()
     if tree.key_indices is not None:  # Through float32, in which a shared token's many gradients are then summed.
-        key, value = (tensor.float().index_select(0, tree.key_indices).to(query.dtype) for tensor in (key, value))
-    attend = choose_kernel(query.device, query.dtype, *(tensor.shape[1:] for tensor in (query, key, value)))
-    return attend(query, key, value, tree, scaling)[None], None
+        key, value = (tensor.float().index_select(0, tree.key_indices) for tensor in (key, value))
+    key, value = key.to(query.dtype), value.to(query.dtype)
+    return attend(query, key, value, tree, scaling).to(dtype)[None], None
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, tree: PrefixTree, scaling: float | None) -> Tensor:

@@ -1,10 +1,11 @@
 """The output head, a chunk of tokens at a time, so that no [tokens, vocabulary] tensor is ever kept."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from memsearcher.learner.compilation import fused
 
 CHUNK = 512
 
@@ -13,36 +14,50 @@ class ChunkedHead(torch.autograd.Function):
     """Computes log-probabilities and entropies from states [L, dim], the head [vocabulary, dim] and targets [L]."""
 
     @staticmethod
-    def forward(ctx: Any, states: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, states: Tensor, weight: Tensor, targets: Tensor, temperature: float, compiled: bool
+    ) -> tuple[Tensor, Tensor]:
+        score = fused(scores) if compiled else scores
         logprobs, entropy = (states.new_empty(len(states), dtype=torch.float32) for _ in range(2))
-        for rows, log_p in _distributions(states, weight, temperature):
-            logprobs[rows] = log_p.gather(1, targets[rows, None])[:, 0]
-            entropy[rows] = -log_p.exp().mul_(log_p).sum(dim=1)
+        for rows in _chunks(len(states)):
+            logprobs[rows], entropy[rows] = score(states[rows] @ weight.T, targets[rows], temperature)
         ctx.save_for_backward(states, weight, targets, entropy)
-        ctx.temperature = temperature
+        ctx.temperature, ctx.compiled = temperature, compiled
         return logprobs, entropy
 
     @staticmethod
-    def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        """Recompute each chunk's distribution, and apply the gradients with respect to the logits.
-
-        log p(target) has the gradient onehot - p, and the entropy H has -p (log p + H).
-        """
+    def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
+        """Recompute each chunk's logits, and apply their gradient."""
         states, weight, targets, entropy = ctx.saved_tensors
-        d_logprobs, d_entropy = d_logprobs[:, None] / ctx.temperature, d_entropy[:, None] / ctx.temperature
+        gradient = fused(_logits_gradient) if ctx.compiled else _logits_gradient
+        d_logprobs, d_entropy = d_logprobs / ctx.temperature, d_entropy / ctx.temperature
         d_states = torch.empty_like(states)
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for rows, log_p in _distributions(states, weight, ctx.temperature):
-            p = log_p.exp()
-            d_logits = log_p.add_(entropy[rows, None]).mul_(-d_entropy[rows]).sub_(d_logprobs[rows]).mul_(p)
-            d_logits = d_logits.scatter_add_(1, targets[rows, None], d_logprobs[rows]).to(weight.dtype)
+        for rows in _chunks(len(states)):
+            columns = (values[rows, None].detach() for values in (targets, entropy, d_logprobs, d_entropy))
+            d_logits = gradient(states[rows] @ weight.T, *columns, ctx.temperature)
             d_states[rows] = d_logits @ weight
             if d_weight is not None:
                 d_weight += d_logits.T @ states[rows]
-        return d_states, d_weight, None, None
+        return d_states, d_weight, None, None, None
 
 
-def _distributions(states: Tensor, weight: Tensor, temperature: float) -> Iterator[tuple[slice, Tensor]]:
-    for start in range(0, len(states), CHUNK):
-        rows = slice(start, start + CHUNK)
-        yield rows, (states[rows] @ weight.T).float().div_(temperature).log_softmax(dim=1)
+def scores(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """Return the targets' log-probabilities and the entropies, from logits [L, vocabulary]."""
+    log_p = (logits.float() / temperature).log_softmax(dim=1)
+    return log_p.gather(1, targets[:, None])[:, 0], -(log_p.exp() * log_p).sum(dim=1)
+
+
+def _logits_gradient(
+    logits: Tensor, targets: Tensor, entropy: Tensor, d_logprobs: Tensor, d_entropy: Tensor, temperature: float
+) -> Tensor:
+    """Return the gradient of `scores`. For log p(target) it is onehot - p, and for the entropy H, -p (log p + H)."""
+    log_p = (logits.float() / temperature).log_softmax(dim=1)
+    p = log_p.exp()
+    gradient = log_p.add_(entropy).mul_(-d_entropy).sub_(d_logprobs).mul_(p)
+    at_targets = gradient.gather(1, targets) + d_logprobs  # Before rounding, since the two nearly cancel.
+    return gradient.to(logits.dtype).scatter_(1, targets, at_targets.to(logits.dtype))
+
+
+def _chunks(length: int) -> list[slice]:
+    return [slice(start, start + CHUNK) for start in range(0, length, CHUNK)]

@@ -18,19 +18,22 @@ from memsearcher.algorithm.loss import Tokens, token_losses
 from memsearcher.algorithm.settings import Denominator, LossSettings
 from memsearcher.learner import lora
 from memsearcher.learner.activation_checkpointing import Recomputation, profile_memory
+from memsearcher.learner.compilation import compile_layers, should_compile
 from memsearcher.learner.model import as_published, layers_of, load_model, shard, stored_weights
 from memsearcher.learner.objective import apply_objective, load_objective
 from memsearcher.learner.packing import (
     MicroBatch,
     MiniBatch,
     largest_micro_batch,
+    largest_padded_batch,
     pack_mini_batch,
     repack,
     split_even,
     split_fixed,
     without_zero_advantages,
 )
-from memsearcher.learner.scorers import PackedScorer, Scorer, fixed_logprobs, packing_problem, token_logprobs
+from memsearcher.learner.probes import packing_problem, padding_problem
+from memsearcher.learner.scorers import PackedScorer, PaddedScorer, Scorer, fixed_logprobs, token_logprobs
 from memsearcher.learner.settings import Device, LearnerSettings, Precision
 from memsearcher.utils.errors import UserCodeError, UserError
 from memsearcher.utils.user_code import Function
@@ -65,25 +68,33 @@ class Learner:
         mesh = init_device_mesh(device, (dist.get_world_size(),))
         dtype = getattr(torch, precision)
 
-        from_first_rank: list[str | None] = [None]
+        from_first_rank: list[str | None] = [None, None]
         if dist.get_rank() == 0:
-            from_first_rank[0] = packing_problem(model, self.device)
-            if teacher and not from_first_rank[0]:  # Both score the same micro-batches.
-                from_first_rank[0] = packing_problem(teacher, self.device)
+            models = [model, teacher] if teacher else [model]  # Both score the same micro-batches.
+            for index, problem in enumerate((packing_problem, padding_problem)):
+                from_first_rank[index] = next(filter(None, (problem(one, self.device) for one in models)), None)
+                if not from_first_rank[index]:
+                    break
         dist.broadcast_object_list(from_first_rank)
-        self.packing_problem = from_first_rank[0]  # Why this model takes the plain path, if it does.
-        scorer = Scorer if self.packing_problem else PackedScorer
+        self.packing_problem, self.padding_problem = from_first_rank  # Why the model cannot take each faster path.
+        scorer = Scorer if self.padding_problem else PaddedScorer if self.packing_problem else PackedScorer
 
-        causal = load_model(model, scorer.attention)
-        layers = layers_of(causal.get_decoder())
+        def load(folder: Path) -> Scorer:
+            causal = load_model(folder, scorer.attention)
+            compiled = should_compile(settings.compile, causal, self.device, scorer is PackedScorer)
+            if compiled:
+                compile_layers(causal)
+            return scorer(causal, compiled)
+
+        policy = load(model)
+        layers = layers_of(policy.causal.get_decoder())
         self.recomputation = Recomputation(layers, settings.recomputed_layers(len(layers)))
         if settings.lora_rank:
-            lora.add_adapters(causal, settings.lora_rank, settings.lora_alpha, seed)
-        self.policy = shard(scorer(causal), mesh, dtype)
+            lora.add_adapters(policy.causal, settings.lora_rank, settings.lora_alpha, seed)
+        self.policy = shard(policy, mesh, dtype)
         self.reference = self.policy if with_reference else None  # With its adapters off, it is the start model.
         if teacher or (with_reference and not settings.lora_rank):
-            frozen = load_model(teacher or model, scorer.attention).requires_grad_(False)
-            self.reference = shard(scorer(frozen), mesh, dtype)
+            self.reference = shard(load(teacher or model).requires_grad_(False), mesh, dtype)
         self._trained = [parameter for parameter in self.policy.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.AdamW(
             self._trained, settings.learning_rate, weight_decay=settings.weight_decay, fused=True
@@ -172,7 +183,8 @@ class Learner:
 
     def profile_memory(self, context_tokens: int) -> str:
         """Run the largest micro-batch without changing a weight, and settle `activation_checkpointing: auto`."""
-        largest = largest_micro_batch(self._micro_batch_tokens, context_tokens, self.device)
+        build = largest_padded_batch if self._is_padded else largest_micro_batch
+        largest = build(self._micro_batch_tokens, context_tokens, self.device)
         plan = profile_memory(
             self.policy, self.recomputation, largest, self.settings.activation_checkpointing == "auto"
         )
@@ -187,7 +199,7 @@ class Learner:
             chosen = [of_all or sample.has_advantage for sample in micro_batch.samples]
             samples += list(itertools.compress(micro_batch.samples, chosen))
             masks.append(micro_batch.tokens_of(chosen))
-        repacked = repack(samples, self._micro_batch_tokens, self.device)
+        repacked = repack(samples, self._micro_batch_tokens, self.device, self._is_padded)
         logprobs = torch.cat(fixed_logprobs(self.policy, repacked, temperature))
         return list(zip(masks, logprobs.split([int(mask.sum()) for mask in masks]), strict=True))
 
@@ -239,12 +251,16 @@ class Learner:
     @property
     def _micro_batch_tokens(self) -> int:
         """A micro-batch's token limit. A longer context gets one to itself, as all do on the plain path."""
-        return 1 if self.packing_problem else self.settings.micro_batch_tokens
+        return 1 if self.padding_problem else self.settings.micro_batch_tokens
+
+    @property
+    def _is_padded(self) -> bool:
+        return self.packing_problem is not None
 
     def _micro_batches(self, mini_batch: MiniBatch, denominator: Denominator, constant: int = 1) -> list[MicroBatch]:
         rank, num_ranks = dist.get_rank(), dist.get_world_size()
         return pack_mini_batch(
-            mini_batch, denominator, self._micro_batch_tokens, rank, num_ranks, self.device, constant
+            mini_batch, denominator, self._micro_batch_tokens, rank, num_ranks, self.device, constant, self._is_padded
         )
 
     def _backward(self, terms: dict[str, Tensor], micro_batch: MicroBatch, sums: Sums) -> None:

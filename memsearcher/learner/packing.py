@@ -1,6 +1,7 @@
 """Splitting a batch into mini-batches, one for each optimiser step, and packing those into micro-batches.
 
-A micro-batch is one forward and backward pass of one rank. Its contexts are packed as a prefix tree.
+A micro-batch is one forward and backward pass of one rank. Its contexts are packed as a prefix tree. For a model
+that cannot take one they are *padded*: they are of similar length, and share nothing.
 """
 
 import bisect
@@ -21,6 +22,8 @@ from memsearcher.learner.tree import MIN_SHARED, PrefixTree, shared_lengths
 
 _PAIRS_PER_TOKEN = 16_384  # In a 3B model, this many pairs of query and key cost as much as a token's matrices.
 KEYS_PER_TOKEN = 8  # Each segment copies its keys, so even a context that shares all takes this part of its length.
+_MIN_FILL = 0.75  # A padded context has at least this share of its row.
+_TOKENS_PER_PREDICTION = 4  # The padded path keeps its logits, so at most a quarter of a pass may be sampled tokens.
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,7 @@ def pack_mini_batch(
     num_ranks: int,
     device: torch.device,
     constant: int = 1,
+    padded: bool = False,
 ) -> list[MicroBatch]:
     """Return this rank's micro-batches of a mini-batch. A context longer than `max_tokens` gets one to itself.
 
@@ -110,31 +114,31 @@ def pack_mini_batch(
     every_sample = (*mini_batch.trained, *mini_batch.skipped)
     counts = [len(sample.context.logprobs) for sample in every_sample if sample.context.logprobs]
     total = len(counts) * constant if denominator == "constant" else sum(counts)
-    samples = sorted(
-        (sample for sample in mini_batch.trained if sample.context.logprobs), key=lambda sample: _inputs(sample.context)
-    )
+    samples = [sample for sample in mini_batch.trained if sample.context.logprobs]
+    samples.sort(key=lambda sample: -len(_inputs(sample.context)) if padded else _inputs(sample.context))
     sizes = [len(sample.context.logprobs) * len(counts) if denominator == "contexts" else total for sample in samples]
     weights = [mini_batch.weight / size for size in sizes]
-    cuts = _cut([_inputs(sample.context) for sample in samples], max_tokens, num_ranks)
-    return [make_micro_batch(samples[cut], weights[cut], device) for cut in cuts[rank::num_ranks]]
+    cuts = _cut(samples, max_tokens, num_ranks, padded)
+    return [make_micro_batch(samples[cut], weights[cut], device, padded) for cut in cuts[rank::num_ranks]]
 
 
-def repack(samples: Sequence[Sample], max_tokens: int, device: torch.device) -> list[MicroBatch]:
+def repack(samples: Sequence[Sample], max_tokens: int, device: torch.device, padded: bool) -> list[MicroBatch]:
     """Pack some of this rank's samples, in order, for a pass with no loss. All ranks get as many micro-batches."""
-    inputs = [_inputs(sample.context) for sample in samples]
     counts = [0] * dist.get_world_size()
-    dist.all_gather_object(counts, len(_cut(inputs, max_tokens, 1)))
+    dist.all_gather_object(counts, len(_cut(samples, max_tokens, 1, padded)))
     return [
-        make_micro_batch(samples[cut], [0.0] * len(samples[cut]), device)
-        for cut in _cut(inputs, max_tokens, max(counts))
+        make_micro_batch(samples[cut], [0.0] * len(samples[cut]), device, padded)
+        for cut in _cut(samples, max_tokens, max(counts), padded)
     ]
 
 
-def make_micro_batch(samples: Sequence[Sample], weights: Sequence[float], device: torch.device) -> MicroBatch:
+def make_micro_batch(
+    samples: Sequence[Sample], weights: Sequence[float], device: torch.device, padded: bool = False
+) -> MicroBatch:
     """Pack samples, which share the most if they are sorted. Each sampled token gets its sample's weight."""
     contexts = [sample.context for sample in samples]
-    inputs = list(map(_inputs, contexts)) or [[0]]
-    tree = PrefixTree(inputs, shared_lengths(inputs), device)
+    inputs = list(map(_inputs, contexts)) or [[0, 0]]  # A single token would be compiled anew.
+    tree = PrefixTree(inputs, [0] * len(inputs) if padded else shared_lengths(inputs), device)
     lengths = [context.reply_lengths() for context in contexts]
     counts = torch.tensor(list(itertools.chain.from_iterable(lengths)), dtype=torch.long)
 
@@ -171,7 +175,7 @@ def make_micro_batch(samples: Sequence[Sample], weights: Sequence[float], device
 
 def largest_micro_batch(max_tokens: int, context_tokens: int, device: torch.device) -> MicroBatch:
     """Build the micro-batch that needs the most memory: full, and of short contexts that share all that they may."""
-    length = min(context_tokens, 1024) if max_tokens > 1 else context_tokens
+    length = min(context_tokens, 1024)
     ending = max(length // KEYS_PER_TOKEN, 1)
     rest = max(max_tokens, context_tokens) - length
     samples = []
@@ -180,6 +184,15 @@ def largest_micro_batch(max_tokens: int, context_tokens: int, device: torch.devi
         sampled = 1 if row else min(length, 1024)
         samples.append(Sample(Context(token_ids, [False] * (length + 1 - sampled) + [True] * sampled, [0.0] * sampled)))
     return make_micro_batch(samples, [0.0] * len(samples), device)
+
+
+def largest_padded_batch(max_tokens: int, context_tokens: int, device: torch.device) -> MicroBatch:
+    """Build the padded micro-batch that needs the most memory: full, with long rows and all the logits that it may."""
+    rows = math.ceil(max_tokens / context_tokens)
+    length = max_tokens // rows if rows > 1 else context_tokens
+    sampled = max(length // _TOKENS_PER_PREDICTION, min(length, 1024) // rows, 1)
+    context = Context([0] * (length + 1), [False] * (length + 1 - sampled) + [True] * sampled, [0.0] * sampled)
+    return make_micro_batch([Sample(context)] * rows, [0.0] * rows, device, padded=True)
 
 
 def _is_tied(group: Sequence[Sample]) -> bool:
@@ -191,29 +204,37 @@ def _inputs(context: Context) -> list[int]:
     return context.token_ids[: -1 - context.loss_mask[::-1].index(True)]
 
 
-def _cut(ordered: Sequence[list[int]], max_tokens: int, num_ranks: int) -> list[slice]:
-    """Cut sorted sequences into the fewest micro-batches that fit and that the ranks can share equally.
+def _cut(ordered: Sequence[Sample], max_tokens: int, num_ranks: int, padded: bool) -> list[slice]:
+    """Cut sorted samples into the fewest micro-batches that fit and that the ranks can share equally.
 
     The cost of the dearest one is made as small as it can be, because the ranks wait for each other at every pass.
     """
-    lengths, shared = list(map(len, ordered)), shared_lengths(ordered)
+    inputs = [_inputs(sample.context) for sample in ordered]
+    lengths, shared = list(map(len, inputs)), shared_lengths(inputs)
 
-    def size_and_cost(length: int, num_shared: int) -> tuple[int, int]:
+    def size_and_cost(row: int, first: int) -> tuple[int, int]:
+        """Return what a sample adds to the micro-batch that starts at `first`."""
+        if padded:
+            size = max(lengths[first], _TOKENS_PER_PREDICTION * len(ordered[row].context.logprobs))
+            return size, size
+        length, num_shared = lengths[row], shared[row] if row > first else 0
         size = max(length - num_shared, length // KEYS_PER_TOKEN)
         return size, size + (length**2 - num_shared**2) // (2 * _PAIRS_PER_TOKEN)
 
     def starts(max_cost: int) -> list[int]:
         found: list[int] = []
-        batch_size = batch_cost = 0
-        for row, (length, num_shared) in enumerate(zip(lengths, shared, strict=True)):
-            size, cost = size_and_cost(length, num_shared)
+        first = batch_size = batch_cost = 0
+        for row, length in enumerate(lengths):
+            size, cost = size_and_cost(row, first)
             batch_size, batch_cost = batch_size + size, batch_cost + cost
-            if not found or batch_size > max_tokens or batch_cost > max_cost:
+            is_too_short = padded and length < _MIN_FILL * lengths[first]
+            if not found or is_too_short or batch_size > max_tokens or batch_cost > max_cost:
+                first = row
                 found.append(row)
-                batch_size, batch_cost = size_and_cost(length, 0)
+                batch_size, batch_cost = size_and_cost(row, row)
         return found
 
-    whole = sum(size_and_cost(length, 0)[1] for length in lengths)
+    whole = 2 * sum(size_and_cost(row, row)[1] for row in range(len(ordered)))  # More than any micro-batch costs.
     num_micro_batches = max(math.ceil(len(starts(whole)) / num_ranks), 1) * num_ranks
     bounds = starts(bisect.bisect_left(range(whole), True, key=lambda cost: len(starts(cost)) <= num_micro_batches))
     bounds += [len(ordered)] * (num_micro_batches + 1 - len(bounds))

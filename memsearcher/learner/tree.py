@@ -10,17 +10,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from memsearcher.inference.prefix_cache import shared_length
+
 MIN_SHARED = 16  # Sharing fewer tokens saves less than it costs to have segments of more different shapes.
 
 
 def shared_lengths(ordered: Sequence[list[int]]) -> list[int]:
     """Return how many leading tokens each of these sorted sequences shares with the one before it."""
-    lengths = []
-    for before, sequence in itertools.pairwise([[], *ordered]):
-        pairs = enumerate(zip(before, sequence, strict=False))
-        length = next((index for index, (a, b) in pairs if a != b), min(len(before), len(sequence)))
-        lengths.append(length if length >= MIN_SHARED else 0)
-    return lengths
+    lengths = itertools.starmap(shared_length, itertools.pairwise([[], *ordered]))
+    return [length if length >= MIN_SHARED else 0 for length in lengths]
 
 
 class PrefixTree:

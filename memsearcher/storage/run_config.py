@@ -27,6 +27,7 @@ AFFECTS_NO_RESULT = (
     "retriever.url",
     "rollout.save_every",
     "learner.micro_batch_tokens",
+    "learner.compile",
     "learner.activation_checkpointing",
 )
 

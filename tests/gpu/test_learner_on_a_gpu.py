@@ -63,6 +63,21 @@ def test_random_trees_give_the_plain_gradient_of_a_cpu(tmp_path, family, precisi
         assert relative_error(found, plain_gradient(model, model, groups)) < tolerance
 
 
+@pytest.mark.parametrize(("family", "lora_rank"), [("qwen2", 0), ("qwen3", 0), ("llama", 4)])
+def test_compiled_layers_give_the_eager_gradient(tmp_path, family, lora_rank):
+    torch.compiler.reset()
+    model = write_family(tmp_path, family, num_hidden_layers=3)
+    settings = {"activation_checkpointing": 2, "lora_rank": lora_rank, "micro_batch_tokens": 700}
+    groups = [random_tree(random.Random(seed), 8) for seed in range(2)]
+    exact, eager, compiled = (
+        learner_gradient(new_learner(model, precision, compile=on, **settings), groups, LOSS)
+        for precision, on in [("float32", False), ("bfloat16", False), ("bfloat16", True)]
+    )
+    print(f"Errors against float32: eager {relative_error(eager, exact)}, compiled {relative_error(compiled, exact)}")
+    assert 0 < relative_error(compiled, eager)
+    assert relative_error(compiled, exact) < 1.25 * relative_error(eager, exact)
+
+
 def test_a_rank_with_nothing_to_learn_has_a_gradient_of_0(tiny_model):
     report = new_learner(tiny_model).update([[Sample(Context([5, 6], [False, False]), 1.0)]], LOSS, 1.0)
     assert (report["grad_norm"], report["skipped_updates"]) == (0, 0)

@@ -49,7 +49,7 @@ def test_a_batch_decodes_as_generate_does_one_prompt_at_a_time(tiny_model):
 def test_rows_that_fork_and_end_have_the_plain_log_probabilities(
     tmp_path, monkeypatch, family, changes, cache, precision
 ):
-    monkeypatch.setitem(kv_cache._PREFILL_TOKENS, "cpu", 80)  # Two prompts at a time.
+    monkeypatch.setitem(kv_cache._PREFILL_TOKENS, "cpu", 16)  # Some prompts take several passes.
     folder = write_model(tmp_path, family, num_attention_heads=4, num_key_value_heads=2, **changes)
     prompts = [PROMPTS[3], *PROMPTS, (9, 8, 7), (3, 4), *[PROMPTS[1]] * 4]
     requests = [
@@ -99,9 +99,9 @@ def test_siblings_count_their_prompt_once_where_the_cache_keeps_it_once(tmp_path
     monkeypatch.setattr(transformers, "_BATCH_TOKENS", 4 * (40 + 2))
     decode, seen = transformers._decode, []
 
-    def counted(model, kind, requests, *others):
+    def counted(prefill, requests, *others):
         seen.append([len({request.prompt_ids for request in requests}), len(requests)])
-        decode(model, kind, requests, *others)
+        decode(prefill, requests, *others)
 
     monkeypatch.setattr(transformers, "_decode", counted)
     requests = [Request((seed // 8,) * 40, 2, frozenset(), Sampling(1.0), seed) for seed in range(16)]
@@ -112,5 +112,5 @@ def test_siblings_count_their_prompt_once_where_the_cache_keeps_it_once(tmp_path
 def test_prefill_gives_the_head_states_that_one_product_can_take(tiny_model):
     model, strides = load_model(tiny_model), []
     model.lm_head.register_forward_pre_hook(lambda _, inputs: strides.append(inputs[0].stride(0)))
-    kv_cache.RowCache(model, PROMPTS)
+    kv_cache.RowCache(model, PROMPTS, None)
     assert strides == [model.config.hidden_size]

@@ -22,7 +22,7 @@ from memsearcher.agent.protocol_files import load_protocol
 from memsearcher.algorithm.group import Sample
 from memsearcher.core.trajectory import Context
 from memsearcher.inference.local import EngineSettings, open_sampler
-from memsearcher.learner import attention, scorers
+from memsearcher.learner import attention, probes
 from memsearcher.learner.checkpoints import load_checkpoint, save_checkpoint
 from memsearcher.learner.export import merge
 
@@ -59,9 +59,9 @@ def test_another_kernel_s_rounding_is_not_taken_for_a_difference(tmp_path, monke
         return attention._sdpa(*(own.double() for own in inputs[:3]), *inputs[3:]).float()
 
     monkeypatch.setattr(attention, "choose_kernel", lambda *_: in_float64)
-    assert scorers.packing_problem(model := write_sensitive_model(tmp_path), torch.device("cpu")) is None
-    monkeypatch.setattr(scorers, "_NOISE_FACTOR", 0)
-    assert float(scorers.packing_problem(model, torch.device("cpu")).split()[-1]) > 1e-3
+    assert probes.packing_problem(model := write_sensitive_model(tmp_path), torch.device("cpu")) is None
+    monkeypatch.setattr(probes, "_NOISE_FACTOR", 0)
+    assert float(probes.packing_problem(model, torch.device("cpu")).split()[-1]) > 1e-3
 
 
 _SHARED_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_group": 1}

@@ -24,8 +24,6 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_PLAIN_PATH = "It is trained by the plain path, a context at a time, which is slower."
-
 
 class LearnerDied(UserError):
     """A rank's process ended, and the other ranks cannot go on without it."""
@@ -47,7 +45,9 @@ class Learners(ABC):
         with ExitStack() as stack, time_limit("start", config.timeouts.start):
             self._start(stack, arguments)
             if problem := self._call(attrgetter("packing_problem")):
-                log.warning("The packed path is wrong for this model: %s. %s", problem, _PLAIN_PATH)
+                log.info("The packed path is wrong for this model: %s.", problem)
+                if problem := self._call(attrgetter("padding_problem")):
+                    log.warning("Padding is wrong too: %s. It is trained a context at a time, which is slow.", problem)
             self._closing = stack.pop_all()
 
     def __enter__(self) -> Self:

@@ -1,7 +1,8 @@
 """Sampling whole groups with one engine: each question's trajectories, and the branches that leave them."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ async def sample_groups(
     lockstep = Lockstep(agent.sampler, len(jobs) * settings.group_size)
     if jobs and isinstance(agent.searcher, FunctionSearcher):  # It may call a paid API. An index has its own cache.
         agent = replace(agent, searcher=agent.searcher.in_step(jobs[0].seed.rpartition("/")[0]))
+    engine = agent.sampler
     if in_lockstep:
         agent = replace(agent, sampler=lockstep)
 
@@ -72,7 +74,22 @@ async def sample_groups(
                 group.append(replace(branch, fork=Fork(trunk_index, shared)))
         return group
 
-    return await gather_or_cancel(map(sample_group, jobs))
+    with _own_prefixes(engine):
+        return await gather_or_cancel(map(sample_group, jobs))
+
+
+@contextmanager
+def _own_prefixes(sampler: Sampler) -> Iterator[None]:
+    """Empty the transformers sampler's prefix cache before and after a rollout.
+
+    What a validation left there would change the logits' last bits, and afterwards the learner needs the memory.
+    """
+    forget = getattr(sampler, "forget_prefixes", lambda: None)
+    forget()
+    try:
+        yield
+    finally:
+        forget()
 
 
 class Lockstep:
