@@ -74,7 +74,7 @@ def test_compiled_layers_give_the_eager_gradient(tmp_path, family, lora_rank):
         for precision, on in [("float32", False), ("bfloat16", False), ("bfloat16", True)]
     )
     print(f"Errors against float32: eager {relative_error(eager, exact)}, compiled {relative_error(compiled, exact)}")
-    assert 0 < relative_error(compiled, eager)
+    assert relative_error(compiled, eager) > 0
     assert relative_error(compiled, exact) < 1.25 * relative_error(eager, exact)
 
 
