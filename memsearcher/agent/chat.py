@@ -131,6 +131,16 @@ class Chat:
             return []
         return [token for part in text.split(BREAK) for token in _encoded(self._tokenizer, part)]
 
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        """Encode many texts in one call, which the tokenizer spreads over the cores."""
+        parts = [text.split(BREAK) for text in texts]
+        flat = list(itertools.chain.from_iterable(parts))
+        if not flat:
+            return []
+        found = self._tokenizer(flat, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        encoded = iter(found["input_ids"])
+        return [list(itertools.chain.from_iterable(itertools.islice(encoded, len(own)))) for own in parts]
+
     def for_server(self, text: str) -> str:
         return self.rules.for_server(text, self._automatic_start)
 

@@ -17,6 +17,7 @@ Prompts = Sequence[tuple[int, ...]]
 _ATTENTION = "memsearcher_shared_prefix"
 _PLAIN_MODELS = ("llama", "qwen2", "qwen3")  # Other models may look at the name of their attention.
 _PREFILL_TOKENS = {"cpu": 512, "cuda": 8192}  # On a CPU, larger activations are paged in anew at every layer.
+_SPAN_TOKENS = {"cpu": 64, "cuda": 2048}  # SDPA computes even what a mask hides, so short spans waste less.
 
 
 class RowCache:
@@ -99,7 +100,7 @@ class SharedPrefixCache:
 
     def _plan(self, prompts: Prompts) -> list[list[_Span]]:
         """Fill in what the finished requests hold, and divide the other tokens among passes of the model."""
-        size = _PREFILL_TOKENS[self._model.device.type]
+        device = self._model.device.type
         passes: list[list[_Span]] = []
         room, previous = 0, None
         for index in sorted(range(len(prompts)), key=prompts.__getitem__):  # Each shares most with the one before.
@@ -113,8 +114,8 @@ class SharedPrefixCache:
             while start < len(prompts[index]):
                 if not room:
                     passes.append([])
-                    room = size
-                end = min(start + room, len(prompts[index]))
+                    room = _PREFILL_TOKENS[device]
+                end = min(start + room, start + _SPAN_TOKENS[device], len(prompts[index]))
                 passes[-1].append(_Span(index, start, end, copy_of))
                 room, start, copy_of = room - (end - start), end, None
             previous = index

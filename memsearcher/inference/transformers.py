@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _BATCH_TOKENS = 32_768  # Bounds the KV cache, padding included.
 _BATCH_REQUESTS = 1024  # Bounds the logits.
+_PACKED_FOR_ROWS = 64
 _QUIET_SECONDS = 0.004  # A batch starts once no request has come for this long,
 _MAX_WAITING = 4096  # or once this many are waiting.
 
@@ -39,6 +40,7 @@ class TransformersSampler:
         )
         self.model = model.to(settings.device).requires_grad_(False)
         self._cache = choose_cache(model)
+        _pack_weights(self.model)
         self._finished = PrefixCache()
         self._thread = ThreadPoolExecutor(1)
         self._waiting: list[_Waiting] = []
@@ -72,6 +74,7 @@ class TransformersSampler:
         if missing := sorted(for_text(fresh, report["missing_keys"])):
             raise EngineError(f"{folder or 'The update'} lacks the weight {missing[0]}. It must hold the whole model.")
         self.model.load_state_dict(fresh.state_dict())
+        _pack_weights(self.model)
         self.forget_prefixes()
 
     def close(self) -> None:
@@ -135,6 +138,26 @@ class TransformersSampler:
                     future.set_exception(EngineError(f"The transformers sampler failed: {error!r}"))
 
 
+def _pack_weights(model: Any) -> None:
+    """On a CPU in bfloat16, give each linear layer a copy of its weight in oneDNN's layout.
+
+    Otherwise every product makes that copy, which for a few rows takes as long as the product.
+    """
+    onednn = torch.ops.mkldnn
+    is_suited = (model.device.type, model.dtype) == ("cpu", torch.bfloat16) and torch.backends.mkldnn.is_available()
+    if not (is_suited and onednn._is_mkldnn_bf16_supported()):
+        return
+
+    def linear(weight: Tensor, bias: Tensor | None, states: Tensor) -> Any:
+        return onednn._linear_pointwise(states, weight, bias, "none", [], "")
+
+    for module in model.modules():
+        if type(module) is torch.nn.Linear and module.weight.dtype == torch.bfloat16:
+            module.forward = partial(
+                linear, onednn._reorder_linear_weight(module.weight, _PACKED_FOR_ROWS), module.bias
+            )
+
+
 @torch.inference_mode()
 def _decode(
     prefill: Callable[[Prompts], Cache],
@@ -180,7 +203,7 @@ def _decode(
 def _choose(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, Tensor]:
     """Return a token and its log-probability for each of [rows, n] uniform draws, from [rows, vocabulary] logits."""
     logprobs = (logits.float() / (sampling.temperature or 1.0)).log_softmax(dim=-1)
-    if logprobs.isnan().any():
+    if logprobs[:, 0].isnan().any():  # One bad logit spoils its whole row.
         raise FloatingPointError("the model's output is not finite")
     if sampling.temperature == 0:
         tokens = logprobs.argmax(dim=-1, keepdim=True).expand_as(draws)

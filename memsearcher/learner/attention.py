@@ -22,7 +22,8 @@ TREE_ATTENTION = "memsearcher_tree"
 
 Kernel = Callable[[Tensor, Tensor, Tensor, PrefixTree, float | None], Tensor]
 
-_BLOCK = 256  # Queries in one masked call. SDPA computes even what a mask hides, so small blocks waste less.
+# Queries in one masked call. SDPA computes even what a mask hides, so small blocks waste less.
+_BLOCK = {"cpu": 64, "cuda": 256}
 # torch 2.11 takes grouped heads without being told.
 _GROUPED: Any = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
 
@@ -59,7 +60,7 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, tree: PrefixTree, scaling: 
     runs = [(len(list(equal)), *shape) for shape, equal in itertools.groupby(tree.shapes)]
     query_sizes, key_sizes = ([run[0] * run[side] for run in runs] for side in (1, 2))
     longest = max(keys for _, keys in tree.shapes)
-    height = min(_BLOCK, longest)
+    height = min(_BLOCK[query.device.type], longest)
     causal = query.new_full((height, longest), -torch.inf).triu_(longest - height + 1)  # Aligned at the lower right.
 
     outputs = []
@@ -70,7 +71,7 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, tree: PrefixTree, scaling: 
             blocks = [attend(q, k, v, is_causal=True)]
         else:
             blocks, seen = [], keys - queries
-            for block in q.split(_BLOCK, dim=2):
+            for block in q.split(height, dim=2):
                 seen += block.shape[2]
                 blocks.append(attend(block, k[:, :, :seen], v[:, :, :seen], causal[-block.shape[2] :, -seen:]))
         outputs.append(torch.cat([block.transpose(1, 2) for block in blocks], dim=1).flatten(0, 1))

@@ -169,7 +169,7 @@ class AnswerScorer:
         """Return each group's `AnswerLogprobs`. A memory that several trajectories hold is scored once."""
         by_group = [[(question, self._memories(one)) for one in trajectories] for question, trajectories in rollouts]
         distinct = dict.fromkeys((q, memory) for group in by_group for q, memories in group for memory in memories)
-        found = self.logprobs([Sample(self._context(*pair)) for pair in distinct])
+        found = self.logprobs(list(map(Sample, self._contexts(list(distinct)))))
         scores = {pair: logprobs or [0.0] for pair, logprobs in zip(distinct, found, strict=True)}
         return [[[scores[q, memory] for memory in memories] for q, memories in group] for group in by_group]
 
@@ -185,18 +185,33 @@ class AnswerScorer:
                 memories.append(memories[-1])
         return memories
 
-    def _context(self, question: Question, memory: str) -> Context:
-        """Build a turn that answers at once with the first golden answer. Only the answer's words are scored."""
+    def _contexts(self, pairs: list[tuple[Question, str]]) -> list[Context]:
+        """Build a turn for each question and memory. The GPUs wait for this, so the prompts are encoded together."""
+        chat = self.chat
+        questions = dict.fromkeys(question for question, _ in pairs)
+        texts = {question: chat.cut(question.text, chat.protocol.max_question_tokens) for question in questions}
+        answers = {question: self._answer(question) for question in questions}
+        prompts = chat.encode_all([chat.prompt(texts[question], memory) for question, memory in pairs])
+        contexts = []
+        for (question, _), prompt in zip(pairs, prompts, strict=True):
+            context = Context()
+            context.add_input(prompt)
+            for token, is_scored in answers[question]:
+                if is_scored:
+                    context.add_sampled([token], [0.0])
+                else:
+                    context.add_input([token])
+            contexts.append(context)
+        return contexts
+
+    def _answer(self, question: Question) -> list[tuple[int, bool]]:
+        """Return a reply that gives the first golden answer at once, and for each token whether it is scored.
+
+        Only the answer's words are. Exact match ignores punctuation too.
+        """
         chat, protocol = self.chat, self.chat.protocol
-        prompt = chat.encode(chat.prompt(chat.cut(question.text, protocol.max_question_tokens), memory))
         opening = scripted.answer("", bool(protocol.prefill)).removeprefix(protocol.prefill).removesuffix("}")
         reply = chat.encode_reply(opening + "".join(question.golden_answers[:1]))[: protocol.max_reply_tokens]
         answer_start = sum(itertools.takewhile(bool, map(operator.eq, chat.encode_reply(opening), reply)))
-        context = Context()
-        context.add_input(prompt + reply[:answer_start])
-        for token in reply[answer_start:]:
-            if chat.decode([token]).strip(string.punctuation + string.whitespace):
-                context.add_sampled([token], [0.0])
-            else:  # Exact match ignores it too.
-                context.add_input([token])
-        return context
+        is_word = [bool(chat.decode([token]).strip(string.punctuation + string.whitespace)) for token in reply]
+        return [(token, index >= answer_start and is_word[index]) for index, token in enumerate(reply)]

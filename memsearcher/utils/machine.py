@@ -1,7 +1,9 @@
 """This machine's memory, cores, loopback interface and temporary folders."""
 
+import ctypes
 import fcntl
 import os
+import platform
 import re
 import shutil
 import sys
@@ -20,6 +22,8 @@ ON_LOOPBACK = {GLOO_INTERFACE: LOOPBACK, NCCL_INTERFACE: LOOPBACK}
 _PREFIX, _IN_USE = "memsearcher-", "in-use"
 _MAX_ROOT_CHARS = 20  # Ray puts its sockets inside, and a socket's whole path may have 107 bytes.
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# For each of mallopt's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_MAX: the value that keeps memory, and glibc's default.
+_MALLOC_OPTIONS = {-1: (-1, 2**17), -2: (2**27, 2**17), -4: (0, 2**16)}
 
 
 def memory_bytes() -> int:
@@ -37,6 +41,26 @@ def available_bytes() -> int:
         kilobytes = dict(re.findall(r"(\w+): +(\d+)", Path("/proc/meminfo").read_text()))
         return max(memory_bytes() - 1024 * (int(kilobytes["MemTotal"]) - int(kilobytes["MemAvailable"])), 0)
     return 0
+
+
+@contextmanager
+def reusing_freed_memory() -> Iterator[None]:
+    """Within the block, make glibc keep freed memory for the next allocation.
+
+    Otherwise each large tensor goes back to the system, and the next one has to be paged in and zeroed anew.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    for option, (value, _) in _MALLOC_OPTIONS.items():
+        libc.mallopt(option, value)
+    try:
+        yield
+    finally:
+        for option, (_, default) in _MALLOC_OPTIONS.items():
+            libc.mallopt(option, default)
+        libc.malloc_trim(0)
 
 
 @contextmanager

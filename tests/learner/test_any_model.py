@@ -33,7 +33,7 @@ def test_the_gradient_is_the_plain_model_s(tmp_path, family):
     learner, groups = make_learner(model, reference, activation_checkpointing=1), [random_tree(random.Random(3), 5)]
     found = learner_gradient(learner, groups, temperature=0.8)
     assert relative_error(found, plain_gradient(model, reference, groups, temperature=0.8)) < 1e-4
-    assert (learner.packing_problem is None) == FAMILIES[family].packed
+    assert (learner.packing_problem is None) == FAMILIES[family].packed and learner.padding_problem is None
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_the_gradient_is_the_plain_model_s(tmp_path, family):
         ("gemma2", {"sliding_window": 16384}, "soft cap"),
     ],
 )
-def test_the_reason_for_the_plain_path_is_told(tmp_path, family, fields, told):
+def test_the_reason_against_packing_is_told(tmp_path, family, fields, told):
     assert told in make_learner(write_model(tmp_path, family, **fields), precision="bfloat16").packing_problem
 
 

@@ -2,10 +2,13 @@
 
 import json
 import math
+from types import SimpleNamespace
 
 import pytest
 from support.commands import ROOT
 
+from memsearcher.training.config_files import load_config
+from memsearcher.training.doctor.projection import TrialStep, project
 from memsearcher.training.doctor.trial import check_gaps
 
 
@@ -24,6 +27,17 @@ def test_two_steps_and_a_sync_pass(trial, tmp_path):
     assert found["gap_at_start"] < 1e-4 and found["gap_after_sync"] < 1e-4 and 0.3 <= found["gap_before_sync"] < 1.5
     assert found["ok"] and found["peak_rank_host_gb"] > 0.1 and "torch 2." in found["versions"]
     assert found.keys() >= {"seconds_rollout", "seconds_learn", "seconds_sync"} and not list(tmp_path.iterdir())
+    assert 0 < found["projected_step_seconds_low"] < found["projected_step_seconds_high"]
+    assert "projected_hours_low" not in found  # An epoch's steps are unknown without the training file.
+
+
+@pytest.mark.parametrize(("overlap", "seconds"), [(False, (33, 78)), (True, (23, 53))])
+def test_the_projection_scales_the_trial_to_the_recipe(overlap, seconds):
+    config = load_config(["recipe=paper_3b", "steps=900"])  # 1,280 trajectories of up to 5 turns, on 8 GPUs.
+    trial = TrialStep(trajectories=256, turns=2, context_tokens=700, rollout=2, learn=4, sync=3)
+    text, figures = project(config, SimpleNamespace(device="cuda", overlap=overlap), trial)
+    assert list(figures.values()) == pytest.approx([*seconds, *(2 * own for own in seconds)])
+    assert f"{seconds[0]} to {seconds[1]} s a step" in text and f"to {2 * seconds[1]}.0 GPU-hours" in text
 
 
 @pytest.mark.slow

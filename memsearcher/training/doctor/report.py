@@ -24,6 +24,7 @@ class TrialReport:
         self.seconds: dict[str, float] = {}
         self.peak_gb: dict[str, float] = {}
         self.gaps: dict[str, float] = {}
+        self.projected: dict[str, float] = {}
         self.failure: str | None = None
         self.current_phase, self._since = "checks", time.monotonic()
 
@@ -41,7 +42,12 @@ class TrialReport:
         self.current_phase, self._since = phase, now
 
     def fields(self) -> dict[str, Any]:
-        groups = {"seconds_{}": self.seconds, "peak_{}_gb": self.peak_gb, "gap_{}": self.gaps}
+        groups = {
+            "seconds_{}": self.seconds,
+            "peak_{}_gb": self.peak_gb,
+            "gap_{}": self.gaps,
+            "projected_{}": self.projected,
+        }
         figures = {key.format(name): value for key, group in groups.items() for name, value in group.items()}
         return self._texts() | figures | {"ok": not self.failure, "verdict": self._verdict()}
 

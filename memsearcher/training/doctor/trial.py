@@ -9,6 +9,7 @@ import math
 import resource
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -27,6 +28,7 @@ from memsearcher.storage.run_layout import WORLD
 from memsearcher.training.checkpoints import CheckpointManager
 from memsearcher.training.config import Config, DistillSettings, RecoverySettings, RetrieverSettings
 from memsearcher.training.data import Batches
+from memsearcher.training.doctor.projection import TrialStep, project
 from memsearcher.training.doctor.report import TrialReport
 from memsearcher.training.generated_inputs import generate_questions, with_inputs_in
 from memsearcher.training.logging import MetricsLogger
@@ -45,6 +47,7 @@ log = logging.getLogger(__name__)
 
 _STEPS = range(1, 3)
 _MIN_QUESTIONS, _GROUP_SIZE, _MAX_TURNS, _REPLY_TOKENS = 4, 4, 2, 128
+_QUESTIONS_A_GPU = 32  # With fewer, an engine is mostly idle, and its time says little about a whole step.
 # A gap is the mean absolute difference of the two sides' log-probabilities, in nats a sampled token.
 _STALE_GAP = 0.3
 _MAX_GAP = {"bfloat16": 0.075, "float32": 0.005}
@@ -62,7 +65,8 @@ def run_trial(config: Config) -> TrialReport:
             tiny = _cut_down(config, stack.enter_context(_trial_folder(config)))
             setup = stack.enter_context(prepare(tiny))
             report.facts |= {"machines": setup.machines, "layout": _describe_layout(tiny, setup)}
-            _take_steps(tiny, setup, report)
+            measured = _take_steps(_with_load(tiny, config, setup), setup, report)
+            report.facts["projection"], report.projected = project(config, setup.hardware, measured)
             report.failure = check_gaps(report.gaps, _MAX_GAP[setup.hardware.precision])
         except Exception as error:
             if not isinstance(error, UserError):
@@ -85,7 +89,7 @@ def check_gaps(gaps: dict[str, float], limit: float) -> str | None:
     return None
 
 
-def _take_steps(config: Config, setup: Setup, report: TrialReport) -> None:
+def _take_steps(config: Config, setup: Setup, report: TrialReport) -> TrialStep:
     report.enter("start_learner")
     with start_learners(config, setup.hardware, setup.chat.protocol, setup.model) as learners:
         report.enter("start_sampler")
@@ -107,6 +111,7 @@ def _take_steps(config: Config, setup: Setup, report: TrialReport) -> None:
             engines = workers.rollouts.num_engines  # They take the questions in turn, and each must agree.
             gaps = [workers.gap(_samples(groups[first::engines])) for first in range(engines)]
             report.gaps["after_sync"] = max(gaps, key=lambda gap: math.inf if math.isnan(gap) else gap)
+            return workers.measured
 
 
 class _WatchedWorkers(WorkerGroup):
@@ -115,13 +120,21 @@ class _WatchedWorkers(WorkerGroup):
     def __init__(self, config: Config, setup: Setup, learners: Learners, batches: Batches, report: TrialReport) -> None:
         super().__init__(config, setup, setup.model, learners, batches, PhaseTimer())
         self.learners, self.report = learners, report
+        self.measured = TrialStep()
 
     def roll_out(self, step: int) -> list[Rollout]:
-        with self.report.phase("rollout"):
-            return super().roll_out(step)
+        with self._timed("rollout", keep=step == _STEPS[0]):  # A later one may have overlapped with learning.
+            rollouts = super().roll_out(step)
+        if step == _STEPS[0]:
+            groups = [trajectories for _, trajectories in rollouts]
+            trunks = [one for group in groups for one in group if not one.fork]
+            self.measured.trajectories = len(trunks)
+            self.measured.turns = fmean(len(one.turns) for one in trunks)
+            self.measured.context_tokens = fmean(len(sample.context.token_ids) for sample in _samples(groups))
+        return rollouts
 
     def update(self, step: int, groups: Sequence[Sequence[Sample]]) -> dict[str, float]:
-        with self.report.phase("learn"):
+        with self._timed("learn"):
             metrics = super().update(step, groups)
             if not metrics["updates"]:
                 raise UserError(f"The gradient of step {step} was not finite. Try precision=float32.")
@@ -132,7 +145,7 @@ class _WatchedWorkers(WorkerGroup):
         return metrics
 
     def sync_weights(self) -> None:
-        with self.report.phase("sync"):
+        with self._timed("sync"):
             super().sync_weights()
             for memory in self.learners.call_each(_memory_gb):
                 for name, gb in memory.items():
@@ -145,6 +158,15 @@ class _WatchedWorkers(WorkerGroup):
             zip(sample.context.logprobs, logprobs, strict=True) for sample, logprobs in zip(samples, now, strict=True)
         )
         return fmean(abs(sampled - scored) for by_token in pairs for sampled, scored in by_token)
+
+    @contextmanager
+    def _timed(self, phase: str, keep: bool = True) -> Iterator[None]:
+        """Time a phase for the report, and keep its latest time for the projection. The first pass compiles."""
+        started = time.monotonic()
+        with self.report.phase(phase):
+            yield
+        if keep:
+            setattr(self.measured, phase, time.monotonic() - started)
 
     def _move_weights(self, step: int, groups: Sequence[Sequence[Sample]]) -> None:
         """Take supervised steps at a doubling learning rate, until the sampler's weights are plainly stale.
@@ -248,6 +270,15 @@ def _cut_down(config: Config, folder: Path) -> Config:
         recovery=RecoverySettings(max_restarts=0, wait_minutes=0),
         protocol=replace(protocol, max_turns=turns, max_reply_tokens=min(protocol.max_reply_tokens, _REPLY_TOKENS)),
     )
+
+
+def _with_load(tiny: Config, recipe: Config, setup: Setup) -> Config:
+    """On GPUs, give the trial enough questions to keep the engines busy."""
+    if setup.hardware.device != "cuda":
+        return tiny
+    wanted = _QUESTIONS_A_GPU * (recipe.sampler.gpus or recipe.cluster.ranks)
+    questions = max(min(wanted, recipe.rollout.questions, len(setup.questions)), tiny.rollout.questions)
+    return replace(tiny, rollout=replace(tiny.rollout, questions=questions))
 
 
 def _describe_recipe(config: Config) -> str:

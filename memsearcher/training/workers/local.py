@@ -27,7 +27,7 @@ from memsearcher.training.workers.rollouts import Batch, engine_settings
 from memsearcher.training.workers.sampling import sample_groups
 from memsearcher.utils.concurrency import run_on_background_loop, seconds_left, start_on_background_loop
 from memsearcher.utils.errors import UserError
-from memsearcher.utils.machine import ON_LOOPBACK
+from memsearcher.utils.machine import ON_LOOPBACK, reusing_freed_memory
 
 T = TypeVar("T")
 
@@ -39,6 +39,8 @@ class LocalLearner(Learners):
         if threads := self._config.cluster.threads:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
+        if self._hardware.device == "cpu":
+            stack.enter_context(reusing_freed_memory())
         stack.enter_context(_single_rank(self._hardware.device))
         with quietly():
             self.learner = Learner(*arguments)
