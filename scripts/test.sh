@@ -79,6 +79,7 @@ gpu)
     fi
     "$PYTHON" -m pytest tests/gpu -m gpu "$@"
     "$PYTHON" scripts/bench/learner.py --json $quick
+    if [[ -z "$quick" ]]; then "$PYTHON" scripts/bench/step.py --json; fi
     ;;
 lint)
     use_environment dev tests/requirements-dev.txt

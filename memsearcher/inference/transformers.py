@@ -153,9 +153,8 @@ def _pack_weights(model: Any) -> None:
 
     for module in model.modules():
         if type(module) is torch.nn.Linear and module.weight.dtype == torch.bfloat16:
-            module.forward = partial(
-                linear, onednn._reorder_linear_weight(module.weight, _PACKED_FOR_ROWS), module.bias
-            )
+            packed = onednn._reorder_linear_weight(module.weight, _PACKED_FOR_ROWS)
+            module.forward = partial(linear, packed, module.bias)  # type: ignore[method-assign]
 
 
 @torch.inference_mode()

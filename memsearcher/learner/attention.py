@@ -28,7 +28,6 @@ _BLOCK = {"cpu": 64, "cuda": 256}
 _GROUPED: Any = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
 
 
-@torch.compiler.disable  # Compiled layers call it as it is: its Python depends on each tree.
 def tree_attention(
     module: torch.nn.Module,
     query: Tensor,
@@ -117,4 +116,5 @@ def _trial(kernel: Kernel, device: torch.device, heads: tuple[torch.Size, ...]) 
     return kernel(query, key, value, tree, None)
 
 
-AttentionInterface.register(TREE_ATTENTION, tree_attention)
+# Compiled layers call it as it is, because its Python depends on each tree.
+AttentionInterface.register(TREE_ATTENTION, torch.compiler.disable(tree_attention))

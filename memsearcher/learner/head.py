@@ -29,7 +29,7 @@ class ChunkedHead(torch.autograd.Function):
     def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
         """Recompute each chunk's logits, and apply their gradient."""
         states, weight, targets, entropy = ctx.saved_tensors
-        gradient = fused(_logits_gradient) if ctx.compiled else _logits_gradient
+        gradient: Any = fused(_logits_gradient) if ctx.compiled else _logits_gradient
         d_logprobs, d_entropy = d_logprobs / ctx.temperature, d_entropy / ctx.temperature
         d_states = torch.empty_like(states)
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None

@@ -8,7 +8,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -44,19 +44,25 @@ def available_bytes() -> int:
 
 
 @contextmanager
-def reusing_freed_memory() -> Iterator[None]:
+def reusing_freed_memory() -> Iterator[Callable[[], None]]:
     """Within the block, make glibc keep freed memory for the next allocation.
 
     Otherwise each large tensor goes back to the system, and the next one has to be paged in and zeroed anew.
+    The heap then fragments, so this yields a function that gives it back if half of the machine's memory is in use.
     """
     if platform.libc_ver()[0] != "glibc":
-        yield
+        yield lambda: None
         return
     libc = ctypes.CDLL(None)
+
+    def release_if_short() -> None:
+        if 2 * available_bytes() < memory_bytes():
+            libc.malloc_trim(0)
+
     for option, (value, _) in _MALLOC_OPTIONS.items():
         libc.mallopt(option, value)
     try:
-        yield
+        yield release_if_short
     finally:
         for option, (_, default) in _MALLOC_OPTIONS.items():
             libc.mallopt(option, default)

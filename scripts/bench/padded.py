@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from memsearcher.algorithm.group import Sample
 from memsearcher.core.trajectory import Context
 from memsearcher.learner.learner import Learner
-from memsearcher.learner.settings import LearnerSettings
+from memsearcher.learner.settings import LearnerSettings, Precision
 
 FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads head_dim vocab_size".split()
 # Qwen3.5's design: three Gated DeltaNet layers to each one of attention. The GPU's has 0.75B parameters.
@@ -52,10 +52,10 @@ def laptop_groups(vocabulary: int) -> Groups:
     return [[Sample(context(turn < 2), one) for one in group for turn in range(3)] for group in advantages]
 
 
-def timed(model: Path, groups: Groups) -> tuple[float, torch.Tensor]:
+def timed(model: Path, groups: Groups, precision: Precision) -> tuple[float, torch.Tensor]:
     """Return the median seconds of three phases after a first, and the gradient. It is never applied."""
     settings = LearnerSettings(0.0, 0.01, 1e9, 10**6, PASS_TOKENS[DEVICE], "auto", 3)
-    learner = Learner(model, settings, DEVICE, PRECISION, with_reference=True)
+    learner = Learner(model, settings, DEVICE, precision, with_reference=True)
     assert learner.packing_problem, "This model must be one that cannot be packed."
     learner.profile_memory(max(len(sample.context.token_ids) for group in groups for sample in group))
     gradient = []
@@ -71,14 +71,14 @@ def timed(model: Path, groups: Groups) -> tuple[float, torch.Tensor]:
     return median(seconds), torch.cat(gradient)
 
 
-def measure(scratch: Path) -> dict[str, float]:
+def measure(scratch: Path, precision: Precision) -> dict[str, float]:
     model, vocabulary = write_hybrid(scratch / "hybrid"), SHAPES[DEVICE][-1]
     groups = make_groups(2, vocabulary, ties=False) if DEVICE == "cuda" else laptop_groups(vocabulary)
     gc.collect()  # FSDP2's hooks keep an earlier learner alive.
-    padded_seconds, gradient = timed(model, groups)
+    padded_seconds, gradient = timed(model, groups, precision)
     gc.collect()
     with patch("memsearcher.learner.learner.padding_problem", return_value="it is the baseline"):
-        plain_seconds, expected = timed(model, groups)
+        plain_seconds, expected = timed(model, groups, precision)
     return {
         "padded_seconds": padded_seconds,
         "plain_seconds": plain_seconds,

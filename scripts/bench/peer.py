@@ -1,6 +1,6 @@
 """`memsearcher train` beside TRL's GRPOTrainer, on a job that both can do: one turn, and no search.
 
-    python scripts/bench/peer.py [--json]
+    python scripts/bench/peer.py --questions FILE [--json]
 
 TRL is installed into `--env` on first use, with this environment's torch and transformers.
 docs/results.md explains the figures.
@@ -17,14 +17,19 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from paper_shape import DEVICE, PRECISION, PROMPT, QUESTION, REPLY, ROLLOUTS, SHAPES, write_model
+import torch
 
+from memsearcher.datasets.questions import read_questions, write_questions
 from memsearcher.inference.tokenizer import load_chat
 from memsearcher.storage.jsonl import json_line, read_log
 from memsearcher.training.config_files import load_config
+from memsearcher.training.setup import choose_precision
+from memsearcher.utils.hub import model_folder
 
 TRL = "trl==1.20.0"
-QUESTIONS = 8
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTIONS, ROLLOUTS, REPLY = 4, 5, 100
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def install(env: Path) -> Path:
@@ -36,27 +41,27 @@ def install(env: Path) -> Path:
     return env / "bin/python"
 
 
-def write_job(folder: Path, steps: int) -> list[str]:
+def write_job(folder: Path, file: Path, steps: int) -> list[str]:
     """Our settings. TRL's are made from them, and written with the prompts into `job.json`."""
-    model = write_model(folder / "model", SHAPES[DEVICE])
-    questions = [f"{number}?".ljust(QUESTION, "q") for number in range(QUESTIONS * steps)]
-    (folder / "train.jsonl").write_text("".join(json_line({"question": q, "answer": "a"}) for q in questions))
+    model = model_folder(MODEL)
+    questions = list(read_questions(file))[: QUESTIONS * steps]
+    write_questions(questions, folder / "train.jsonl")
     (folder / "corpus.jsonl").write_text(json_line({"contents": "Never searched"}))
     settings = ["recipe=own", f"model={model}", f"save_path={folder}/run", f"steps={steps}", f"device={DEVICE}"]
     settings += [f"data.train={folder}/train.jsonl", "data.test=[]", "sft.steps=0", "sampler.engine=transformers"]
-    settings += [f"retriever.corpus={folder}/corpus.jsonl", "retriever.index=null", "precision=auto"]
+    settings += [f"retriever.corpus={folder}/corpus.jsonl", "retriever.index=null", "precision=fastest"]
     settings += ["loss.kl_coef=0.001", "loss.skip_tied_groups=false", "loss.old_policy=learner"]
-    settings += ["cluster.backend=ray"]
-    settings += [f"protocol.system={'s' * (PROMPT - 10)}", "protocol.max_turns=1", f"protocol.max_reply_tokens={REPLY}"]
+    settings += ["protocol=default", "data.validation=[]", "rollout.search_on_last_turn=false"]
+    settings += ["protocol.max_turns=1", f"protocol.max_reply_tokens={REPLY}"]
     settings += [f"rollout.questions={QUESTIONS}", f"rollout.group_size={ROLLOUTS}", "loss.entropy_coef=0"]
-    settings += ["learner.micro_batch_tokens=8192", "learner.activation_checkpointing=true", "save_every=1000"]
+    settings += ["learner.micro_batch_tokens=4096", "learner.activation_checkpointing=true", "save_every=1000"]
     config = load_config(settings)
     chat = load_chat(model, config.protocol)
     options = {
         "max_steps": steps,
         "num_generations": ROLLOUTS,
         "max_completion_length": REPLY,
-        "per_device_train_batch_size": 2 * ROLLOUTS,  # About as many tokens as our micro-batch.
+        "per_device_train_batch_size": 2 * ROLLOUTS,  # About as many tokens as fit our micro-batch.
         "gradient_accumulation_steps": QUESTIONS // 2,
         "gradient_checkpointing": True,
         "loss_type": "dapo",  # One denominator: the sampled tokens of the step.
@@ -64,9 +69,9 @@ def write_job(folder: Path, steps: int) -> list[str]:
         "epsilon": config.loss.clip,
         "learning_rate": config.learner.learning_rate,
         "use_cpu": DEVICE == "cpu",
-        "bf16": PRECISION == "bfloat16",
+        "bf16": choose_precision(config, DEVICE) == "bfloat16",
     }
-    job = {"model": str(model), "prompts": [chat.prompt(question, "") for question in questions], "options": options}
+    job = {"model": str(model), "prompts": [chat.prompt(one.text, "") for one in questions], "options": options}
     (folder / "job.json").write_text(json.dumps(job))
     return settings
 
@@ -89,13 +94,14 @@ def theirs(folder: Path, python: Path) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--questions", type=Path, required=True, help="a file of real questions")
     parser.add_argument("--env", type=Path, default=Path(".venv-trl"))
     parser.add_argument("--steps", type=int, default=3, help="timed, after one that is not")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     python = install(arguments.env)
     with tempfile.TemporaryDirectory() as scratch:
-        settings = write_job(folder := Path(scratch), 1 + arguments.steps)
+        settings = write_job(folder := Path(scratch), arguments.questions, 1 + arguments.steps)
         sides = {"ours": ours(folder, settings), "trl": theirs(folder, python)}
     figures = {}
     for side, steps in sides.items():

@@ -23,7 +23,7 @@ class Clock(TrainerCallback):
 
 
 def no_answer(completions: list[str], **_: Any) -> list[float]:
-    """What our reward gives a model with random weights. Neither side skips tied groups."""
+    """Neither side skips tied groups, so the rewards do not change the work."""
     return [0.0] * len(completions)
 
 

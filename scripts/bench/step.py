@@ -29,6 +29,7 @@ from memsearcher.algorithm.group import Sample
 from memsearcher.learner.learner import Learner
 from memsearcher.learner.model import empty_model
 from memsearcher.storage.jsonl import read_log
+from memsearcher.utils.machine import reusing_freed_memory
 
 ROOT = Path(__file__).resolve().parents[2]
 # Every setting in which the releases of this recipe differ. Nothing is evaluated.
@@ -130,7 +131,8 @@ def main() -> None:
             figures = step_on_a_gpu.measure(Path(scratch), arguments.steps)
         else:
             figures = on_a_cpu(arguments, Path(scratch))
-        figures |= padded.measure(Path(scratch))
+        with reusing_freed_memory():  # As in a run.
+            figures |= padded.measure(Path(scratch), figures["precision"])
     print(json.dumps(figures) if arguments.json else "\n".join(f"{key}: {own}" for key, own in figures.items()))
 
 

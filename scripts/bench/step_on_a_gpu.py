@@ -80,7 +80,8 @@ def measure(scratch: Path, steps: int) -> dict[str, Any]:
     settings = LearnerSettings(0.0, 0.01, 1.0, 10**6, PASS_TOKENS, "auto", 3)
     learner = Learner(model, settings, DEVICE, PRECISION, with_reference=False)
     parameters = learner.policy.causal.num_parameters()
-    figures: dict[str, Any] = {"device": card, "matrix_gflops": rate / 1e9, "sampler_tokens_per_second": speed}
+    figures: dict[str, Any] = {"device": card, "precision": PRECISION, "matrix_gflops": rate / 1e9}
+    figures["sampler_tokens_per_second"] = speed
     figures["sampler_utilisation"] = SAMPLING_FLOP * parameters * speed / rate
     peak = next((flops for name, flops in PEAK_FLOPS.items() if name in card), None)
     for name, stance in (("eager", "force_eager"), ("learner", "default")):

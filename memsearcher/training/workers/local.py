@@ -39,15 +39,17 @@ class LocalLearner(Learners):
         if threads := self._config.cluster.threads:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
-        if self._hardware.device == "cpu":
-            stack.enter_context(reusing_freed_memory())
+        on_cpu = self._hardware.device == "cpu"
+        self._release_if_short = stack.enter_context(reusing_freed_memory()) if on_cpu else lambda: None
         stack.enter_context(_single_rank(self._hardware.device))
         with quietly():
             self.learner = Learner(*arguments)
         stack.callback(self._free_memory)
 
     def call_each(self, function: Callable[..., T], *arguments: Any) -> list[T]:
-        return [function(self.learner, *arguments)]
+        result = function(self.learner, *arguments)
+        self._release_if_short()
+        return [result]
 
     def _free_memory(self) -> None:
         """Drop the model and the optimiser, since the next stage of the run loads its own."""
