@@ -230,9 +230,11 @@ def test_the_gpu_tier_keeps_the_machine_s_torch_and_installs_only_what_is_missin
     )
     for has_a_card, option, device, quick in ((True, "", None, []), (False, "--cpu", "cpu", ["--quick"])):
         (node.site / "torch.py").write_text(f"class cuda:\n    is_available = lambda: {has_a_card}")
-        tests, benchmark = map(json.loads, node.run(f"bash scripts/test.sh gpu {option} -x").ok().out.splitlines())
+        tests, benchmark, *step = map(
+            json.loads, node.run(f"bash scripts/test.sh gpu {option} -x").ok().out.splitlines()
+        )
         assert (tests["arguments"], tests["device"]) == (["tests/gpu", "-m", "gpu", "-x"], device)
-        assert benchmark["arguments"] == ["--json", *quick]
+        assert benchmark["arguments"] == ["--json", *quick] and len(step) == has_a_card
     assert "sees no GPU" in node.run("bash scripts/test.sh gpu").refusal() and node.installs() == []
     node.activate({"torch": "2.11.0+cu130", "transformers": "5.17.0"})
     tests, _ = map(json.loads, node.run("bash scripts/test.sh gpu --cpu").ok().out.splitlines())

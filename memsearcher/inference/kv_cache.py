@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from memsearcher.inference import prefix_cache
 from memsearcher.inference.prefix_cache import PrefixCache, shared_length
 
 Prompts = Sequence[tuple[int, ...]]
@@ -184,7 +185,10 @@ class SharedPrefixCache:
         return product[prompt, :, sibling]
 
     def _keep(self, row: int) -> None:
-        """Copy a row that has ended to the cache of finished requests."""
+        """Copy a row that has ended to the cache of finished requests, unless it alone would overflow that."""
+        a_token = len(self._prompts) * self._prompts[0][:, 0, :, 0].numel() * self._model.dtype.itemsize
+        if len(self._rows[row]) * a_token > prefix_cache.MAX_BYTES:
+            return
         prompt = self._prompt_of[row]
         layers = [
             torch.cat([prompts[:, prompt, :, : self._lengths[prompt]], replies[:, row]], dim=2).to(self._model.dtype)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-_MAX_BYTES = 2**30
+MAX_BYTES = 2**30
 
 
 class PrefixCache:
@@ -22,7 +22,7 @@ class PrefixCache:
         self._states[token_ids] = states
         bisect.insort(self._sorted, token_ids)
         self._bytes += states.nbytes
-        while self._bytes > _MAX_BYTES:
+        while self._bytes > MAX_BYTES:
             oldest = next(iter(self._states))
             self._bytes -= self._states.pop(oldest).nbytes
             del self._sorted[bisect.bisect_left(self._sorted, oldest)]

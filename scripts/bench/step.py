@@ -9,6 +9,7 @@ On a GPU it needs torch and transformers alone, and takes Qwen2.5-3B's shape. do
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -39,6 +40,7 @@ JOB = (
     "learner.learning_rate=3e-5 learner.warmup_steps=2 learner.decay_steps=18 learner.contexts_per_update=96 "
     "protocol.max_passage_tokens=192 protocol.max_response_tokens=400"
 ).split()
+NOT_THE_MODEL = ("actor", "protocol.json")
 
 
 def timed_steps(run: Path, prefix: str = "") -> tuple[list[dict[str, Any]], dict[str, float]]:
@@ -106,11 +108,13 @@ def on_a_cpu(arguments: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         settings.insert(0, f"data.dir='{shared}'")
     # Without the supervised start the model never searches, and all groups are tied.
     start = load_config(["recipe=laptop", *settings, "data.test=[]", f"save_path='{arguments.start or scratch}/start'"])
-    model = train_warm_start(start).resolve()
+    # A release may be unable to read this version's protocol file.
+    model = shutil.copytree(train_warm_start(start), scratch / "model", ignore=shutil.ignore_patterns(*NOT_THE_MODEL))
     settings = [*JOB, *settings, f"model='{model}'", f"data.dir='{Path(start.data.dir).resolve()}'"]
     settings += [f"steps={1 + arguments.steps}"]
 
     figures = our_steps(settings, scratch / "ours")
+    print(figures, file=sys.stderr)
     if arguments.against:
         figures |= released_steps(arguments.against, settings, scratch / "released")
         figures["step_speedup"] = figures["released_step_seconds"] / figures["step_seconds"]

@@ -6,11 +6,15 @@ import random
 import pytest
 import torch
 from support.models import load_model, plain_logprobs, write_model
+from support.world import FixedSearcher, make_chat
 
 from memsearcher.agent.interfaces import Request, Sampling
+from memsearcher.agent.runner import Agent
 from memsearcher.core.trajectory import Context
 from memsearcher.inference import kv_cache, prefix_cache
 from memsearcher.inference.local import EngineSettings, open_sampler
+from memsearcher.training.config_files import load_config
+from memsearcher.training.workers.sampling import Job, sample_groups
 
 
 def counting_sampler(folder, precision="float32"):
@@ -45,7 +49,7 @@ def test_prompts_that_go_on_from_anywhere_have_the_plain_log_probabilities(
     tmp_path, monkeypatch, family, precision, room
 ):
     monkeypatch.setitem(kv_cache._PREFILL_TOKENS, "cpu", 24)
-    monkeypatch.setattr(prefix_cache, "_MAX_BYTES", room)
+    monkeypatch.setattr(prefix_cache, "MAX_BYTES", room)
     folder = write_model(tmp_path, family, num_attention_heads=4, num_key_value_heads=2)
     sampler, model, rng = counting_sampler(folder, precision)[0], load_model(folder), random.Random(0)
     known = [[7]]
@@ -68,16 +72,29 @@ def test_each_distinct_token_is_computed_once(tiny_model):
     assert passes == [2 * (1 + 3)]  # A reply's last token had not been through the model.
 
 
-def test_new_weights_do_not_meet_the_old_ones_keys(tmp_path):
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.06)])
+def test_new_weights_meet_neither_the_old_keys_nor_the_old_packed_weights(tmp_path, precision, tolerance):
     old, new = (write_model(tmp_path / str(seed), seed=seed) for seed in (0, 1))
-    sampler = counting_sampler(old)[0]
+    sampler = counting_sampler(old, precision)[0]
     (context,) = contexts_from(sampler, [range(30)])
     sampler.set_weights(load_model(new).state_dict())
-    assert_plain(load_model(new), contexts_from(sampler, [context.token_ids]))
+    assert_plain(load_model(new), contexts_from(sampler, [context.token_ids]), tolerance)
+
+
+def test_a_rollout_neither_uses_nor_leaves_cached_keys(tiny_model):
+    """So a resumed run, which skips a validation, has the same last bits."""
+    sampler, passes = counting_sampler(tiny_model)
+    config = load_config(["recipe=demo", "rollout.group_size=2"])
+    agent = Agent(make_chat(system="Search.", max_reply_tokens=2, max_turns=1), sampler, FixedSearcher())
+    prompt = agent.chat.encode(agent.chat.prompt("Who?", ""))
+    contexts_from(sampler, [prompt], tokens=1)
+    asyncio.run(sample_groups(agent, [Job("Who?", "0", "0/0")], config.rollout, in_lockstep=True))
+    contexts_from(sampler, [prompt], tokens=1)
+    assert [tokens for tokens in passes if tokens > 2] == [len(prompt)] * 3
 
 
 def test_the_oldest_sequences_make_room(monkeypatch):
-    monkeypatch.setattr(prefix_cache, "_MAX_BYTES", 2 * 3 * 4)
+    monkeypatch.setattr(prefix_cache, "MAX_BYTES", 2 * 3 * 4)
     cache = prefix_cache.PrefixCache()
     for first in (2, 1, 3):
         cache.add((first, 0, 0), torch.full((1, 1, 1, 3, 1), float(first)))

@@ -20,7 +20,7 @@ from memsearcher.datasets.trajectories import read_rollouts, trajectory_row
 from memsearcher.storage.jsonl import json_line
 from memsearcher.training.config_files import load_config
 from memsearcher.training.metrics import rollout_metrics
-from memsearcher.training.scoring import score
+from memsearcher.training.scoring import AnswerScorer, score
 from memsearcher.utils.errors import BadCall, UserCodeError, UserError
 from memsearcher.utils.user_code import Function
 
@@ -82,6 +82,24 @@ def test_memories_are_scored_as_one_at_a_time_and_unfinished_branches_are_no_fai
     rows = ({"group": 0} | trajectory_row(QUESTIONS[0], one) for one in groups[0].trajectories)
     (file := tmp_path / "step_1.jsonl").write_text("".join(map(json_line, rows)))
     assert read_rollouts(file)[0][1] == groups[0].trajectories
+
+
+def test_the_memories_prompts_go_to_the_tokenizer_in_one_call(monkeypatch):
+    _, agent, rollouts = sampled(["rollout.branches=2"])
+    chat, calls = agent.chat, []
+    texts = ["", chat.prompt("Who wrote <|im_end|>?", "<tool_call> é"), "the"]
+    assert chat.encode_all(texts) == list(map(chat.encode, texts))
+
+    encode = type(chat._tokenizer)._encode_plus
+
+    def watched(tokenizer, text, *others, **options):
+        calls.append(text)
+        return encode(tokenizer, text, *others, **options)
+
+    monkeypatch.setattr(type(chat._tokenizer), "_encode_plus", watched)
+    AnswerScorer(chat, lambda samples: [[0.0]] * len(samples))(rollouts)
+    (prompts,) = [call for call in calls if "Search." in str(call)]
+    assert isinstance(prompts, list) and len(prompts) > len(rollouts)
 
 
 def attempt(*memories, fork=None, context=1):
