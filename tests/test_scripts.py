@@ -65,7 +65,12 @@ class Node:
         for pattern in ("*.sh", "*.toml", "requirements*.txt", "tests/requirements*.txt", "configs/recipe/*"):
             for file in ROOT.glob(pattern):
                 self.write(file.relative_to(ROOT), file.read_text())
-        for file in ("memsearcher/__main__.py", "pytest/__main__.py", "scripts/bench/learner.py"):
+        for file in (
+            "memsearcher/__main__.py",
+            "pytest/__main__.py",
+            "scripts/bench/learner.py",
+            "scripts/bench/step.py",
+        ):
             self.write(file, PRINTS_HOW_IT_RAN)
         self.write("pip/__init__.py", "")
         self.write("pip/__main__.py", PIP)
