@@ -257,8 +257,13 @@ class Config:
         return self.loss.objective == DISTILLATION
 
     @property
+    def skips_grpo(self) -> bool:
+        """Whether the run ends after distillation."""
+        return self.steps == 0
+
+    @property
     def stage_name(self) -> str:
-        return DISTILLATION if self.is_distilling or self.steps == 0 else "GRPO"
+        return DISTILLATION if self.is_distilling or self.skips_grpo else "GRPO"
 
     @property
     def validation_interval(self) -> int:

@@ -57,7 +57,7 @@ def read_data(config: Config) -> RunData:
             questions += in_file
         return questions
 
-    reward_needs_answers = not config.functions.reward.is_custom and config.steps != 0
+    reward_needs_answers = not config.functions.reward.is_custom and not config.skips_grpo
     by_entry = [read([path], reward_needs_answers) for path in data.train]
     training = [question for questions in by_entry for question in questions]
     if isinstance(data.validation, int):

@@ -48,6 +48,6 @@ def distillation_config(config: Config, teacher: Path) -> Config:
         learner=replace(config.learner, learning_rate=learning_rate, warmup_steps=0, decay_steps=0),
         rollout=replace(config.rollout, branches=0, refill_rounds=0),
     )
-    if config.steps == 0:
+    if config.skips_grpo:
         return stage
     return replace(stage, save_path=config.save_path / run_layout.DISTILLED, validate_every=0)

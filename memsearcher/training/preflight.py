@@ -312,7 +312,7 @@ def check_teacher(plan: Plan) -> str:
 def check_reward(plan: Plan) -> str:
     """Score one made-up answer with a reward that calls a server, so that a wrong address is found now."""
     reward = plan.config.functions.reward
-    if not reward.declares("is_remote", False) or plan.config.steps == 0:
+    if not reward.declares("is_remote", False) or plan.config.skips_grpo:
         return reward.short_name
     question = Question("check", "What is the capital of Norway?", ("Oslo",))
     trajectory = Trajectory([Turn(replies=[Reply("\\boxed{Oslo}", ended=True)])], StopReason.ANSWERED, "Oslo")

@@ -73,7 +73,7 @@ def _open_retriever(config: Config, hardware: Hardware, stack: ExitStack) -> Ret
     if external := config.functions.retriever or config.retriever.url:
         return external
     folder = _index_folder(config)
-    distills_first = config.distill.steps and config.steps != 0
+    distills_first = config.distill.steps and not config.skips_grpo
     for name in (ROLLOUTS, EVALUATION, *([DISTILLED] if distills_first else [])):  # They quote its passages.
         create_like(config.save_path / name, folder / MANIFEST)
     return IndexSearcher(folder) if hardware.backend == "local" else stack.enter_context(embedded_retriever(folder))

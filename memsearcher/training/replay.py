@@ -41,7 +41,7 @@ def replay(source: Path, config: Config) -> Path:
     """Take one step on each rollout file of `source`, scored by `config`, and return the trained model's folder."""
     source, run = source.expanduser().resolve(), config.save_path
     config = with_stored_settings(config, replay_of=source)
-    if config.steps == 0:
+    if config.skips_grpo:
         raise UserError("A replay takes steps of GRPO. Set steps to their number, or to null.")
     saved = dict(list(rollout_files(source).items())[: config.steps])
     if not saved:

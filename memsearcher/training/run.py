@@ -34,7 +34,7 @@ def train(config: Config) -> dict[str, Any]:
     config = with_stored_settings(config)
     with prepare(config) as setup:
         start = warm_start(config, setup) if config.sft.steps else setup.model
-        if config.distill.teacher and config.steps == 0:
+        if config.distill.teacher and config.skips_grpo:
             return _train_stage(distillation_config(config, start_model(config.distill.teacher)), setup, start)
         if config.distill.teacher:
             distilled = config.save_path / DISTILLED
