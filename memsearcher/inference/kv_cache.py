@@ -25,7 +25,7 @@ class RowCache:
     """A cache for any model. It wraps transformers' cache, in which every row has a copy of its prompt."""
 
     def __init__(self, model: Any, prompts: Prompts, finished: PrefixCache) -> None:
-        """Prefill the prompts, padded on the left. `finished` is not used: a recurrent state cannot be cut short."""
+        """Prefill the prompts, padded on the left."""
         self._model = model
         width = max(map(len, prompts))
         token_ids = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
@@ -41,8 +41,6 @@ class RowCache:
 
     def step(self, sources: list[int], tokens: list[int]) -> None:
         """Decode one token. Row i becomes the former row `sources[i]`, followed by `tokens[i]`."""
-        if not sources:
-            return
         device = self._mask.device
         if sources != list(range(len(self._mask))):
             self._cache.reorder_cache(torch.tensor(sources, device=device))
@@ -51,6 +49,9 @@ class RowCache:
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
         inputs = {"attention_mask": self._mask, "position_ids": positions, "past_key_values": self._cache}
         self.logits = self._model(torch.tensor(tokens, device=device)[:, None], **inputs, use_cache=True).logits[:, -1]
+
+    def keep(self, row: int) -> None:
+        """Keep nothing for later requests: a recurrent state or a sliding window cannot be cut short."""
 
 
 class _Span(NamedTuple):
@@ -87,10 +88,6 @@ class SharedPrefixCache:
 
     def step(self, sources: list[int], tokens: list[int]) -> None:
         """Decode one token. Row i becomes the former row `sources[i]`, followed by `tokens[i]`."""
-        for row in sorted(set(range(len(self._rows))).difference(sources)):
-            self._keep(row)
-        if not sources:
-            return
         if sources != list(range(len(self._rows))) or not self._replies[0].shape[3]:
             self._rearrange(sources)
         inputs = [[token, len(self._rows[row])] for row, token in zip(sources, tokens, strict=True)]
@@ -98,6 +95,18 @@ class SharedPrefixCache:
         self._rows = [(*self._rows[row], token) for row, token in zip(sources, tokens, strict=True)]
         output = self._model(token_ids, position_ids=positions, use_cache=False, attend=self._attend_in_reply)
         self.logits = output.logits[:, -1]
+
+    def keep(self, row: int) -> None:
+        """Copy a row that has ended to the cache of finished requests, unless it alone would overflow that."""
+        a_token = len(self._prompts) * self._prompts[0][:, 0, :, 0].numel() * self._model.dtype.itemsize
+        if self._rows[row] in self._finished or len(self._rows[row]) * a_token > prefix_cache.MAX_BYTES:
+            return
+        prompt = self._prompt_of[row]
+        layers = [
+            torch.cat([prompts[:, prompt, :, : self._lengths[prompt]], replies[:, row]], dim=2).to(self._model.dtype)
+            for prompts, replies in zip(self._prompts, self._replies, strict=True)
+        ]
+        self._finished.add(self._rows[row], torch.stack(layers))
 
     def _plan(self, prompts: Prompts) -> list[list[_Span]]:
         """Fill in what the finished requests hold, and divide the other tokens among passes of the model."""
@@ -183,18 +192,6 @@ class SharedPrefixCache:
         stacked[prompt, :, sibling] = rows
         product: Tensor = (stacked.flatten(2, 3) @ matrices).unflatten(2, (-1, queries))
         return product[prompt, :, sibling]
-
-    def _keep(self, row: int) -> None:
-        """Copy a row that has ended to the cache of finished requests, unless it alone would overflow that."""
-        a_token = len(self._prompts) * self._prompts[0][:, 0, :, 0].numel() * self._model.dtype.itemsize
-        if len(self._rows[row]) * a_token > prefix_cache.MAX_BYTES:
-            return
-        prompt = self._prompt_of[row]
-        layers = [
-            torch.cat([prompts[:, prompt, :, : self._lengths[prompt]], replies[:, row]], dim=2).to(self._model.dtype)
-            for prompts, replies in zip(self._prompts, self._replies, strict=True)
-        ]
-        self._finished.add(self._rows[row], torch.stack(layers))
 
     def _rearrange(self, sources: list[int]) -> None:
         """Fork and drop rows, and give each row its slot: its prompt, and its index among that prompt's rows."""

@@ -16,9 +16,11 @@ class PrefixCache:
         self._sorted: list[tuple[int, ...]] = []
         self._bytes = 0
 
+    def __contains__(self, token_ids: tuple[int, ...]) -> bool:
+        return token_ids in self._states
+
     def add(self, token_ids: tuple[int, ...], states: Tensor) -> None:
-        if token_ids in self._states:
-            return
+        """Add a sequence that is not here yet."""
         self._states[token_ids] = states
         bisect.insort(self._sorted, token_ids)
         self._bytes += states.nbytes

@@ -173,7 +173,7 @@ def _decode(
     completions = [Completion([], []) for _ in requests]
     rngs = [random.Random(request.seed) for request in requests]  # So a sample does not depend on its batch.
     rows = {index: prompts[request.prompt_ids] for index, request in enumerate(requests)}  # Of those that still run.
-    while rows:
+    while True:
         draws: list[list[float]] = [[] for _ in range(len(cache.logits))]
         for index, row in rows.items():
             draws[row].append(rngs[index].random())
@@ -191,9 +191,13 @@ def _decode(
             completion.token_ids.append(token)
             completion.logprobs.append(next(logprobs[row]))
             if token in request.stop_ids or len(completion.token_ids) == request.max_tokens:
+                if request.may_call:  # Only then will passages follow, in a request that continues this one.
+                    cache.keep(row)
                 finish(index, completion)
             elif is_wanted(index):
                 steps[index] = row, token
+        if not steps:
+            return
         distinct = {step: row for row, step in enumerate(sorted(set(steps.values())))}
         rows = {index: distinct[step] for index, step in steps.items()}
         cache.step([row for row, _ in distinct], [token for _, token in distinct])

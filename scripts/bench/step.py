@@ -57,6 +57,7 @@ def timed_steps(run: Path, prefix: str = "") -> tuple[list[dict[str, Any]], dict
 
 def our_steps(settings: list[str], run: Path) -> dict[str, Any]:
     from memsearcher.training.config_files import load_config
+    from memsearcher.training.logging import MetricsLogger
     from memsearcher.training.run import train
     from memsearcher.training.setup import choose_precision
 
@@ -71,10 +72,17 @@ def our_steps(settings: list[str], run: Path) -> dict[str, Any]:
 
     config = load_config([*settings, "data.validation=[]", f"save_path='{run}'"])
     precision = choose_precision(config, "cpu")
-    rate = matrix_rate("cpu", precision)
-    with patch.object(Learner, "update", counted):
+    rates = []
+    log_step = MetricsLogger.log_step
+
+    def with_rate(*arguments: Any) -> None:
+        """Measure the rate after each step, outside its timed phases: a shared machine's speed drifts."""
+        log_step(*arguments)
+        rates.append(matrix_rate("cpu", precision))
+
+    with patch.object(Learner, "update", counted), patch.object(MetricsLogger, "log_step", with_rate):
         train(config)
-    rate = max(rate, matrix_rate("cpu", precision))
+    rate = median(rates)
 
     lines, figures = timed_steps(run)
     parameters = empty_model(Path(config.model)).num_parameters()
@@ -84,7 +92,7 @@ def our_steps(settings: list[str], run: Path) -> dict[str, Any]:
         figures[f"{name}_tokens"] = median(counts)
         figures[f"{name}_utilisation"] = flop * parameters * median(speeds) / rate
     figures["logprob_gap"] = max(line.get("logprob_gap", 0) for line in lines)
-    return {"precision": precision, "matrix_gflops": rate / 1e9, **figures}
+    return {"precision": precision, "matrix_gflops": rate / 1e9, "best_matrix_gflops": max(rates) / 1e9, **figures}
 
 
 def released_steps(commit: str, settings: list[str], folder: Path) -> dict[str, float]:

@@ -37,7 +37,8 @@ async def sample_again(sampler: TransformersSampler, groups: Groups) -> list[Sam
         for length in old.reply_lengths():
             done = len(context.token_ids)
             context.add_input(old.token_ids[done : old.loss_mask.index(True, done)])
-            reply = await sampler.sample(Request(tuple(context.token_ids), length, frozenset(), Sampling(1.0), seed))
+            request = Request(tuple(context.token_ids), length, frozenset(), Sampling(1.0), seed, may_call=not done)
+            reply = await sampler.sample(request)
             context.add_sampled(reply.token_ids, reply.logprobs)
         return Sample(context, sample.advantage)
 

@@ -26,7 +26,10 @@ def counting_sampler(folder, precision="float32"):
 
 def contexts_from(sampler, prompts, tokens=4):
     async def run():
-        requests = [Request(tuple(own), tokens, frozenset(), Sampling(1.0), seed) for seed, own in enumerate(prompts)]
+        requests = [
+            Request(tuple(own), tokens, frozenset(), Sampling(1.0), seed, may_call=True)
+            for seed, own in enumerate(prompts)
+        ]
         return await asyncio.gather(*map(sampler.sample, requests))
 
     contexts = []
