@@ -104,7 +104,7 @@ learner:
   mini_batches: even          # Near-equal ones of whole groups. Or fixed: full ones and a remainder, as the authors do.
   micro_batch_tokens: 16384   # In one pass of one rank. It changes memory and speed, never the gradient.
   activation_checkpointing: auto   # Layers to recompute: as few as the memory allows, true, false or a number.
-  compile: auto               # torch.compile: true, false, or auto for Llama and Qwen of 1B or more on GPUs.
+  compile: false              # Fuse the layers' elementwise work with torch.compile. See docs/performance.md.
   max_skipped_updates: 3      # Stop after this many non-finite gradients in a row.
   lora_rank: 0                # Above 0, GRPO trains adapters of this rank on every linear layer, and nothing else.
   lora_alpha: 32              # An adapter's output is scaled by lora_alpha / lora_rank.

@@ -18,7 +18,7 @@ from memsearcher.algorithm.loss import Tokens, token_losses
 from memsearcher.algorithm.settings import Denominator, LossSettings
 from memsearcher.learner import lora
 from memsearcher.learner.activation_checkpointing import Recomputation, profile_memory
-from memsearcher.learner.compilation import compile_layers, should_compile
+from memsearcher.learner.compilation import compile_layers
 from memsearcher.learner.model import as_published, layers_of, load_model, shard, stored_weights
 from memsearcher.learner.objective import apply_objective, load_objective
 from memsearcher.learner.packing import (
@@ -81,10 +81,9 @@ class Learner:
 
         def load(folder: Path) -> Scorer:
             causal = load_model(folder, scorer.attention)
-            compiled = should_compile(settings.compile, causal, self.device, scorer is PackedScorer)
-            if compiled:
-                compile_layers(causal)
-            return scorer(causal, compiled)
+            if settings.compile:
+                compile_layers(causal, self.device)
+            return scorer(causal, settings.compile)
 
         policy = load(model)
         layers = layers_of(policy.causal.get_decoder())

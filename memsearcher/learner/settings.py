@@ -24,7 +24,7 @@ class LearnerSettings:
     mini_batches: MiniBatches = "even"
     warmup_steps: int = 0
     decay_steps: int = 0
-    compile: bool | Literal["auto"] = "auto"
+    compile: bool = False
 
     def __post_init__(self) -> None:
         for name in ("learning_rate", "weight_decay", "lora_rank", "warmup_steps", "decay_steps"):

@@ -78,14 +78,14 @@ def measure(scratch: Path, steps: int) -> dict[str, Any]:
     gc.collect()
 
     # The rate is 0, so that every step has the same gradient.
-    settings = LearnerSettings(0.0, 0.01, 1.0, 10**6, PASS_TOKENS, "auto", 3)
+    settings = LearnerSettings(0.0, 0.01, 1.0, 10**6, PASS_TOKENS, "auto", 3, compile=True)
     learner = Learner(model, settings, DEVICE, PRECISION, with_reference=False)
     parameters = learner.policy.causal.num_parameters()
     figures: dict[str, Any] = {"device": card, "precision": PRECISION, "matrix_gflops": rate / 1e9}
     figures["sampler_tokens_per_second"] = speed
     figures["sampler_utilisation"] = SAMPLING_FLOP * parameters * speed / rate
     peak = next((flops for name, flops in PEAK_FLOPS.items() if name in card), None)
-    for name, stance in (("eager", "force_eager"), ("learner", "default")):
+    for name, stance in (("learner", "force_eager"), ("compiled", "default")):
         with torch.compiler.set_stance(stance):
             found = learning(learner, steps)
         flops = LEARNING_FLOP * parameters * found["tokens_per_second"]

@@ -1,7 +1,6 @@
 """Tracing the layers and the head, with no C++ compiler. tests/gpu has the kernels that torch.compile generates."""
 
 import random
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,28 +26,10 @@ def test_traced_layers_give_the_plain_gradient_and_new_lengths_are_not_traced_ag
     assert counts[0] + 4 < counts[1] == counts[3]
 
 
-def settle(setting="auto", family="qwen2", parameters=3e9, device="cuda", is_packed=True):
-    causal = SimpleNamespace(config=SimpleNamespace(model_type=family), num_parameters=lambda: parameters)
-    return compilation.should_compile(setting, causal, torch.device(device), is_packed)
-
-
-@pytest.fixture
-def declared_gpu(monkeypatch):
-    monkeypatch.setattr(torch, "zeros", lambda *_, **__: 0)
-
-
-def test_auto_compiles_large_tested_models_on_gpus(monkeypatch, declared_gpu):
-    monkeypatch.setattr(compilation, "fused", lambda function: function)
-    assert settle() and settle(True, "gemma2", 1e6, "cpu", False)
-    others = [{"setting": False}, {"family": "qwen3_moe"}, {"parameters": 1e8}, {"device": "cpu"}, {"is_packed": False}]
-    assert not any(settle(**other) for other in others)
-
-
-def test_a_machine_with_no_compiler_learns_without_unless_it_was_asked_for(monkeypatch, caplog, declared_gpu):
+def test_a_machine_with_no_compiler_is_told_before_the_first_pass(monkeypatch, tiny_model):
     def fail(_):
         raise RuntimeError("Failed to find C compiler")
 
     monkeypatch.setattr(compilation, "fused", fail)
-    assert not settle() and "Failed to find C compiler" in caplog.text
     with pytest.raises(UserError, match=r"Failed to find C compiler.*learner\.compile=false"):
-        settle(True)
+        make_learner(tiny_model, compile=True)
