@@ -37,7 +37,9 @@ class RowCache:
         output = model(
             token_ids, attention_mask=self._mask, position_ids=positions, use_cache=True, logits_to_keep=last
         )
-        self.logits, self._cache = output.logits[:, -1], output.past_key_values
+        self._is_recurrent = "cache_params" in output  # As Mamba, which has no attention at all.
+        self._cache = output.cache_params if self._is_recurrent else output.past_key_values
+        self.logits = output.logits[:, -1]
 
     def step(self, sources: list[int], tokens: list[int]) -> None:
         """Decode one token. Row i becomes the former row `sources[i]`, followed by `tokens[i]`."""
@@ -48,6 +50,8 @@ class RowCache:
         positions = self._mask.sum(dim=1, keepdim=True)
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
         inputs = {"attention_mask": self._mask, "position_ids": positions, "past_key_values": self._cache}
+        if self._is_recurrent:
+            inputs = {"cache_params": self._cache}
         self.logits = self._model(torch.tensor(tokens, device=device)[:, None], **inputs, use_cache=True).logits[:, -1]
 
     def keep(self, row: int) -> None:

@@ -44,6 +44,8 @@ def test_a_batch_decodes_as_generate_does_one_prompt_at_a_time(tiny_model):
             "float32",
         ),
         ("mistral", {}, kv_cache.RowCache, "float32"),
+        ("mamba", {}, kv_cache.RowCache, "float32"),
+        ("mamba2", {"num_heads": 4, "n_groups": 1, "chunk_size": 16}, kv_cache.RowCache, "float32"),
     ],
 )
 def test_rows_that_fork_and_end_have_the_plain_log_probabilities(
