@@ -55,7 +55,7 @@ class RowCache:
         self.logits = self._model(torch.tensor(tokens, device=device)[:, None], **inputs, use_cache=True).logits[:, -1]
 
     def keep(self, row: int) -> None:
-        """Keep nothing for later requests: a recurrent state or a sliding window cannot be cut short."""
+        """Do nothing. There is no prefix caching here, since a recurrent state cannot be rewound to a prefix."""
 
 
 class _Span(NamedTuple):
@@ -70,7 +70,7 @@ class _Span(NamedTuple):
 class SharedPrefixCache:
     """A cache that keeps a prompt's keys and values once for all its rows, and copies only those of the replies.
 
-    A start that a prompt shares with another, or with a finished request, is not computed again.
+    A prefix that a prompt shares with another, or with a finished request, is not computed again.
     """
 
     def __init__(self, model: Any, prompts: Prompts, finished: PrefixCache) -> None:
@@ -101,7 +101,7 @@ class SharedPrefixCache:
         self.logits = output.logits[:, -1]
 
     def keep(self, row: int) -> None:
-        """Copy a row that has ended to the cache of finished requests, unless it alone would overflow that."""
+        """Add a finished row's keys and values to the prefix cache, unless they exceed its whole size."""
         a_token = len(self._prompts) * self._prompts[0][:, 0, :, 0].numel() * self._model.dtype.itemsize
         if self._rows[row] in self._finished or len(self._rows[row]) * a_token > prefix_cache.MAX_BYTES:
             return
@@ -113,7 +113,7 @@ class SharedPrefixCache:
         self._finished.add(self._rows[row], torch.stack(layers))
 
     def _plan(self, prompts: Prompts) -> list[list[_Span]]:
-        """Fill in what the finished requests hold, and divide the other tokens among passes of the model."""
+        """Copy cached prefixes into the KV cache, and split the remaining tokens into prefill passes."""
         device = self._model.device.type
         passes: list[list[_Span]] = []
         room, previous = 0, None

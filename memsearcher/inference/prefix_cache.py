@@ -9,7 +9,7 @@ MAX_BYTES = 2**30
 
 
 class PrefixCache:
-    """Token sequences with their keys and values: [layers, 2, key heads, tokens, width]. The oldest go first."""
+    """Token sequences with their keys and values: [layers, 2, key heads, tokens, width]. Eviction is FIFO."""
 
     def __init__(self) -> None:
         self._states: dict[tuple[int, ...], Tensor] = {}
@@ -30,7 +30,7 @@ class PrefixCache:
             del self._sorted[bisect.bisect_left(self._sorted, oldest)]
 
     def find(self, token_ids: tuple[int, ...]) -> Tensor | None:
-        """Return the keys and values of the longest known start of `token_ids`, or None if the cache is empty."""
+        """Return the keys and values of the longest cached prefix of `token_ids`, or None if the cache is empty."""
         place = bisect.bisect_left(self._sorted, token_ids)
         neighbours = self._sorted[max(place - 1, 0) : place + 1]  # No other sequence shares more than these do.
         if not neighbours:

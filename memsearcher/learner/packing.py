@@ -187,7 +187,7 @@ def largest_micro_batch(max_tokens: int, context_tokens: int, device: torch.devi
 
 
 def largest_padded_batch(max_tokens: int, context_tokens: int, device: torch.device) -> MicroBatch:
-    """Build the padded micro-batch that needs the most memory: full, with long rows and all the logits that it may."""
+    """Build the padded micro-batch that needs the most memory: full, with long rows and the most sampled tokens."""
     rows = math.ceil(max_tokens / context_tokens)
     length = max_tokens // rows if rows > 1 else context_tokens
     sampled = max(length // _TOKENS_PER_PREDICTION, min(length, 1024) // rows, 1)
